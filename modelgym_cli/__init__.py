@@ -3,8 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from modelgym_cli.builder_settings import BuilderSettings
-from modelgym_cli.data_options import DataOptions
+from modelgym_cli.compat import aliases as _aliases
 from modelgym_cli.errors import (
     CheckFailedError,
     InputError,
@@ -13,38 +12,40 @@ from modelgym_cli.errors import (
     ToolError,
     UnavailableError,
 )
-from modelgym_cli.precision import CalibrationMethod, Precision, PrecisionSettings
-from modelgym_cli.shapes import AxisRange, ShapeProfile, ShapeSettings
+from modelgym_cli.settings.builder import BuilderSettings
+from modelgym_cli.settings.data import DataOptions
+from modelgym_cli.settings.precision import CalibrationMethod, Precision, PrecisionSettings
+from modelgym_cli.settings.shapes import AxisRange, ShapeProfile, ShapeSettings
 from modelgym_cli.version import __version__
 
 if TYPE_CHECKING:
-    from modelgym_cli.benchmarking.results import read_benchmark
-    from modelgym_cli.benchmarking.run import bench
-    from modelgym_cli.builder import TensorRTBuilder
-    from modelgym_cli.calibrator import calibrate
-    from modelgym_cli.doctor import diagnose
-    from modelgym_cli.export.exporter import OnnxExporter
-    from modelgym_cli.inspection.run import inspect_file
-    from modelgym_cli.tables.reading import read_table
-    from modelgym_cli.triton import package
-    from modelgym_cli.trt.engine import Engine
+    from modelgym_cli.api.bench.results import read_benchmark
+    from modelgym_cli.api.bench.run import bench
+    from modelgym_cli.api.build import TensorRTBuilder
+    from modelgym_cli.api.calibrate import calibrate
+    from modelgym_cli.api.doctor import diagnose
+    from modelgym_cli.api.export import OnnxExporter
+    from modelgym_cli.api.inspect.run import inspect_file
+    from modelgym_cli.api.package import package
+    from modelgym_cli.api.verify.run import verify
+    from modelgym_cli.formats.tables.reading import read_table
+    from modelgym_cli.trt.runtime.engine import Engine
     from modelgym_cli.tuning.run import tune
-    from modelgym_cli.verification.run import verify
 
 # Loaded on first use, so that `mgym --help` does not wait for NumPy and ONNX.
 _LAZY = {
-    "Engine": "trt.engine",
-    "OnnxExporter": "export.exporter",
-    "TensorRTBuilder": "builder",
-    "bench": "benchmarking.run",
-    "read_benchmark": "benchmarking.results",
-    "package": "triton",
+    "Engine": "trt.runtime.engine",
+    "OnnxExporter": "api.export",
+    "TensorRTBuilder": "api.build",
+    "bench": "api.bench.run",
+    "read_benchmark": "api.bench.results",
+    "package": "api.package",
     "tune": "tuning.run",
-    "calibrate": "calibrator",
-    "read_table": "tables.reading",
-    "diagnose": "doctor",
-    "inspect_file": "inspection.run",
-    "verify": "verification.run",
+    "calibrate": "api.calibrate",
+    "read_table": "formats.tables.reading",
+    "diagnose": "api.doctor",
+    "inspect_file": "api.inspect.run",
+    "verify": "api.verify.run",
 }
 
 __all__ = [
@@ -77,8 +78,12 @@ __all__ = [
     "verify",
 ]
 
+_aliases.install()
+
 
 def __getattr__(name: str) -> Any:
+    if name in _aliases.MOVED:
+        return importlib.import_module(f"{__name__}.{name}")
     if name not in _LAZY:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(importlib.import_module(f"{__name__}.{_LAZY[name]}"), name)

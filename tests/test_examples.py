@@ -9,9 +9,9 @@ import pytest
 from PIL import Image
 
 from modelgym_cli.trt.cuda import find_gpu
-from tests import checkpoints, graphs
+from tests.support import ROOT, checkpoints, graphs
 
-EXAMPLES = Path(__file__).parent.parent / "examples"
+EXAMPLES = ROOT / "examples"
 
 
 def run(script, *arguments):

@@ -12,10 +12,10 @@ from pathlib import Path
 import numpy as np
 
 from modelgym_cli import DataOptions, PrecisionSettings, ShapeSettings, calibrate
-from modelgym_cli.cpu_model import CpuModel
-from modelgym_cli.profiles import resolve_profiles
-from modelgym_cli.rewrite import rewrite
-from modelgym_cli.source import Source
+from modelgym_cli.cpu.model import CpuModel
+from modelgym_cli.graph.source import Source
+from modelgym_cli.rewriting.pipeline import rewrite
+from modelgym_cli.tensors.profiles import resolve_profiles
 
 
 def main(model: str, calibration: str, test: str, precision: str = "int8", route: str = "data") -> None:

@@ -15,18 +15,18 @@ from pathlib import Path
 
 import numpy as np
 
-from modelgym_cli.cpu_model import CpuModel
+from modelgym_cli.cpu.model import CpuModel
 from modelgym_cli.data.synthetic import generate
-from modelgym_cli.graph.interface import read_signature
-from modelgym_cli.graph.loading import load_model
-from modelgym_cli.graph.normalize import normalize
+from modelgym_cli.graph.analysis.signature import read_signature
+from modelgym_cli.graph.io.loading import load_model
+from modelgym_cli.graph.repair.normalize import normalize
 
 MGYM = """
 import pathlib, sys
 from modelgym_cli import PrecisionSettings
-from modelgym_cli.graph.saving import save_model
-from modelgym_cli.rewrite import rewrite
-from modelgym_cli.source import Source
+from modelgym_cli.graph.io.saving import save_model
+from modelgym_cli.rewriting.pipeline import rewrite
+from modelgym_cli.graph.source import Source
 model, output, precision, *data = sys.argv[1:]
 source = Source.open(model)
 rewrite(source, PrecisionSettings(precision, *data))

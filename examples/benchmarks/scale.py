@@ -44,8 +44,8 @@ def inspect(model: Path) -> None:
 
 def depth(work: Path) -> None:
     from modelgym_cli import PrecisionSettings
-    from modelgym_cli.rewrite import rewrite
-    from modelgym_cli.source import Source
+    from modelgym_cli.graph.source import Source
+    from modelgym_cli.rewriting.pipeline import rewrite
 
     for layers in (12, 120):
         save_bert(folder := work / f"bert-{layers}", layers, 64)

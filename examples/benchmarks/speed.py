@@ -22,8 +22,8 @@ import routes
 from routes import BATCHES, MODELS, SEQUENCE, feed
 
 from modelgym_cli import Engine, diagnose, verify
-from modelgym_cli.benchmarking.measuring import end_to_end
-from modelgym_cli.source import Source
+from modelgym_cli.api.bench.measuring import end_to_end
+from modelgym_cli.graph.source import Source
 
 EVERY_MODEL = ("stock fp16", "mgym fp16", "mgym pin")
 # A number ends a route that is made for that batch alone.

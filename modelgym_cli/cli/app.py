@@ -16,7 +16,7 @@ from modelgym_cli.cli.groups import with_groups
 from modelgym_cli.cli.supervisor import supervised
 from modelgym_cli.cli.terminal import Terminal
 from modelgym_cli.errors import InputError, MgymError, ToolError, UnavailableError, first_line
-from modelgym_cli.outputs import NO_ROOM, write_error
+from modelgym_cli.files.outputs import NO_ROOM, write_error
 from modelgym_cli.version import __version__
 
 _INTERRUPTED = 130

@@ -12,7 +12,7 @@ from modelgym_cli.cli.options import LoadingOptions, Report, ShapeOptions, Termi
 from modelgym_cli.errors import InputError
 
 if TYPE_CHECKING:
-    from modelgym_cli.benchmarking.results import BenchResult, Timing
+    from modelgym_cli.api.bench.results import BenchResult, Timing
 
 _LAYERS_SHOWN = 15
 
@@ -46,7 +46,7 @@ def bench(
     sizes = [word.strip() for text in batch_sizes or () for word in text.split(",")]
     if not all(word.isascii() and word.isdecimal() and len(word) < 19 for word in sizes):
         raise InputError(f"Cannot read --batch-sizes {','.join(sizes)}.", "Give whole numbers: 1,8,32.")
-    from modelgym_cli.benchmarking import run
+    from modelgym_cli.api.bench import run
 
     with terminal.watching():
         result = run.bench(

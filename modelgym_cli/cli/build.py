@@ -21,7 +21,7 @@ from modelgym_cli.cli.verify import render_verification
 from modelgym_cli.errors import CheckFailedError, InputError
 
 if TYPE_CHECKING:
-    from modelgym_cli.builder import BuildResult
+    from modelgym_cli.api.build import BuildResult
 
 
 def build(
@@ -65,7 +65,7 @@ def build(
 ) -> None:
     """Build a TensorRT engine, and a manifest that says what went into it."""
     model = one_of("The model", "mgym build MODEL.onnx", source, onnx_path)
-    from modelgym_cli.builder import TensorRTBuilder
+    from modelgym_cli.api.build import TensorRTBuilder
 
     builder = TensorRTBuilder(
         precision_settings,

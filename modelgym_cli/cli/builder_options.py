@@ -3,9 +3,9 @@
 from pathlib import Path
 from typing import Annotated, Any
 
-from modelgym_cli.builder_settings import BuilderSettings
 from modelgym_cli.cli.groups import Options
 from modelgym_cli.cli.options import StronglyTyped, option
+from modelgym_cli.settings.builder import BuilderSettings
 
 _BUILDER, _PORTABILITY, _TYPING = "Builder", "Portability", "Typing, DLA and plugins"
 _CONSTRAINT = "Acts with --weakly-typed. Otherwise the graph's types are always obeyed."

@@ -9,10 +9,10 @@ from rich.console import RenderableType
 
 from modelgym_cli.cli import views
 from modelgym_cli.cli.options import ReadingOptions, ShapeOptions, TerminalOptions, option
-from modelgym_cli.precision import CalibrationMethod
+from modelgym_cli.settings.precision import CalibrationMethod
 
 if TYPE_CHECKING:
-    from modelgym_cli.calibrator import CalibrationResult
+    from modelgym_cli.api.calibrate import CalibrationResult
 
 
 def calibrate(
@@ -34,7 +34,7 @@ def calibrate(
     terminal: TerminalOptions,
 ) -> None:
     """Measure activation ranges on the CPU, and write a TensorRT calibration cache."""
-    from modelgym_cli import calibrator
+    from modelgym_cli.api import calibrate as calibrator
 
     with terminal.watching():
         result = calibrator.calibrate(

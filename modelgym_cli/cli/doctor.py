@@ -10,12 +10,12 @@ from modelgym_cli.cli import views
 from modelgym_cli.cli.options import TargetOptions, TerminalOptions
 
 if TYPE_CHECKING:
-    from modelgym_cli.doctor import Diagnosis
+    from modelgym_cli.api.doctor import Diagnosis
 
 
 def doctor(*, target: TargetOptions, terminal: TerminalOptions) -> None:
     """Show what this machine can do, and how to install what it cannot."""
-    from modelgym_cli.doctor import diagnose
+    from modelgym_cli.api.doctor import diagnose
 
     with terminal.watching():
         diagnosis = diagnose(sdk=target.sdk, device=target.device)

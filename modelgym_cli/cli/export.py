@@ -11,7 +11,7 @@ from modelgym_cli.cli import views
 from modelgym_cli.cli.options import TerminalOptions, one_of, option
 
 if TYPE_CHECKING:
-    from modelgym_cli.export.exporter import ExportResult
+    from modelgym_cli.api.export import ExportResult
 
 
 def export(
@@ -60,7 +60,7 @@ def export(
 ) -> None:
     """Export a Hugging Face or PyTorch model to ONNX, and check it against PyTorch."""
     name = one_of("The model", "mgym export MODEL", source, model)
-    from modelgym_cli.export.exporter import OnnxExporter
+    from modelgym_cli.api.export import OnnxExporter
 
     with terminal.watching():
         result = OnnxExporter.from_huggingface(

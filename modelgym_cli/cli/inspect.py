@@ -10,13 +10,13 @@ from rich.console import RenderableType
 from modelgym_cli.cli import views
 from modelgym_cli.cli.options import LoadingOptions, TerminalOptions, option
 from modelgym_cli.errors import listing
-from modelgym_cli.tables.table import INT8_MAX
+from modelgym_cli.formats.tables.table import INT8_MAX
 
 if TYPE_CHECKING:
-    from modelgym_cli.inspection.engines import EngineInfo
-    from modelgym_cli.inspection.models import OnnxInfo
-    from modelgym_cli.inspection.tables import TableInfo
-    from modelgym_cli.trt.verdicts import Verdicts
+    from modelgym_cli.api.inspect.engine_layers import Verdicts
+    from modelgym_cli.api.inspect.engines import EngineInfo
+    from modelgym_cli.api.inspect.models import OnnxInfo
+    from modelgym_cli.api.inspect.tables import TableInfo
 
 _ENTRIES_SHOWN = 20
 
@@ -35,7 +35,7 @@ def inspect(
     terminal: TerminalOptions,
 ) -> None:
     """Show what is in an ONNX model, an engine or a calibration table."""
-    from modelgym_cli.inspection.run import inspect_file
+    from modelgym_cli.api.inspect.run import inspect_file
 
     with terminal.watching():
         info = inspect_file(file, layers=layers, model=model, **loading)

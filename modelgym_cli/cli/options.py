@@ -8,10 +8,10 @@ import typer
 
 from modelgym_cli.cli.groups import Options
 from modelgym_cli.cli.terminal import Terminal
-from modelgym_cli.data_options import DataOptions
 from modelgym_cli.errors import InputError
-from modelgym_cli.precision import CalibrationMethod, Precision, PrecisionSettings
-from modelgym_cli.shapes import (
+from modelgym_cli.settings.data import DataOptions
+from modelgym_cli.settings.precision import CalibrationMethod, Precision, PrecisionSettings
+from modelgym_cli.settings.shapes import (
     Shape,
     ShapeSettings,
     parse_dims,

@@ -11,7 +11,7 @@ from modelgym_cli.cli import views
 from modelgym_cli.cli.options import TerminalOptions, option
 
 if TYPE_CHECKING:
-    from modelgym_cli.triton import PackageResult
+    from modelgym_cli.api.package import PackageResult
 
 
 def package(
@@ -27,7 +27,7 @@ def package(
     terminal: TerminalOptions,
 ) -> None:
     """Add an engine to a Triton model repository, as a new version."""
-    from modelgym_cli.triton import package as add_to_repository
+    from modelgym_cli.api.package import package as add_to_repository
 
     with terminal.watching():
         result = add_to_repository(engine, triton, name=name, config=config)

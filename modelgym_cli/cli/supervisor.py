@@ -14,8 +14,8 @@ from typing import NoReturn
 
 from modelgym_cli.cli import terminal
 from modelgym_cli.errors import ToolError, UnavailableError
-from modelgym_cli.outputs import scratch_folder
-from modelgym_cli.processes import die_with_parent, signal_name
+from modelgym_cli.files.outputs import scratch_folder
+from modelgym_cli.jobs.process import die_with_parent, signal_name
 
 _STOPS = {signal.SIGINT: "Interrupted", signal.SIGTERM: "Terminated", signal.SIGHUP: "Hung up"}
 _INTACT = "Each output is whole: the old one, or the new."

@@ -21,7 +21,7 @@ from modelgym_cli.cli.options import (
 from modelgym_cli.errors import CheckFailedError
 
 if TYPE_CHECKING:
-    from modelgym_cli.verification.results import Location, VerifyResult
+    from modelgym_cli.api.verify.results import Location, VerifyResult
 
 _BLAME = {
     "inputs": "The model itself gives NaN on these inputs. Give valid ones with --data.",
@@ -73,7 +73,7 @@ def verify(
     terminal: TerminalOptions,
 ) -> None:
     """Run ONNX Runtime and the engine on the same inputs, and compare every output."""
-    from modelgym_cli.verification import run
+    from modelgym_cli.api.verify import run
 
     with terminal.watching():
         result = run.verify(

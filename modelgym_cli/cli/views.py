@@ -8,12 +8,12 @@ from rich.console import RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from modelgym_cli.profiles import Profile
-from modelgym_cli.shapes import shape_text
-from modelgym_cli.signature import TensorSpec
+from modelgym_cli.settings.shapes import shape_text
+from modelgym_cli.tensors.profiles import Profile
+from modelgym_cli.tensors.signature import TensorSpec
 
 if TYPE_CHECKING:
-    from modelgym_cli.recipe import PrecisionReport
+    from modelgym_cli.formats.rewrite_report import PrecisionReport
 
 _NAMES_PER_REASON = 2
 

@@ -6,12 +6,12 @@ from pathlib import Path
 
 import numpy as np
 
-from modelgym_cli.arrays import Array, Feed
 from modelgym_cli.data.batching import filled
 from modelgym_cli.data.processor import Processor, read_settings
 from modelgym_cli.errors import InputError, first_line, require
-from modelgym_cli.shapes import AxisRange
-from modelgym_cli.signature import Signature
+from modelgym_cli.settings.shapes import AxisRange
+from modelgym_cli.tensors.feeds import Array, Feed
+from modelgym_cli.tensors.signature import Signature
 
 AUDIO_SUFFIXES = (".wav",)
 

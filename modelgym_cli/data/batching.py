@@ -6,10 +6,10 @@ from typing import TypeVar
 
 import numpy as np
 
-from modelgym_cli.arrays import Feed
-from modelgym_cli.profiles import axis_roles
-from modelgym_cli.shapes import AxisRange
-from modelgym_cli.signature import TensorSpec
+from modelgym_cli.settings.shapes import AxisRange
+from modelgym_cli.tensors.feeds import Feed
+from modelgym_cli.tensors.profiles import axis_roles
+from modelgym_cli.tensors.signature import TensorSpec
 
 T = TypeVar("T")
 

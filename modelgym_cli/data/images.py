@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from modelgym_cli.arrays import Array, Feed
 from modelgym_cli.data.batching import chunks, filled
 from modelgym_cli.data.processor import Processor, read_settings
-from modelgym_cli.data_options import DataOptions
 from modelgym_cli.errors import InputError, first_line, listing, require
-from modelgym_cli.shapes import AxisRange
-from modelgym_cli.signature import Signature
+from modelgym_cli.settings.data import DataOptions
+from modelgym_cli.settings.shapes import AxisRange
+from modelgym_cli.tensors.feeds import Array, Feed
+from modelgym_cli.tensors.signature import Signature
 
 IMAGE_SUFFIXES = (".bmp", ".gif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp")
 _BILINEAR = 2

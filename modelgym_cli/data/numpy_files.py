@@ -12,12 +12,12 @@ from typing import IO
 
 import numpy as np
 
-from modelgym_cli.arrays import Array, Feed
 from modelgym_cli.data.batching import filled
 from modelgym_cli.errors import InputError, first_line, listing
-from modelgym_cli.outputs import atomic_write
-from modelgym_cli.shapes import AxisRange
-from modelgym_cli.signature import TensorSpec
+from modelgym_cli.files.outputs import atomic_write
+from modelgym_cli.settings.shapes import AxisRange
+from modelgym_cli.tensors.feeds import Array, Feed
+from modelgym_cli.tensors.signature import TensorSpec
 
 _log = logging.getLogger(__name__)
 

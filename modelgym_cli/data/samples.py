@@ -8,7 +8,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from modelgym_cli.arrays import Feed, conform
 from modelgym_cli.data.audio import AUDIO_SUFFIXES, audio_batches
 from modelgym_cli.data.batching import CPU_BATCH, batch_range, first_rows
 from modelgym_cli.data.images import IMAGE_SUFFIXES, image_batches
@@ -17,11 +16,12 @@ from modelgym_cli.data.processor import Processor
 from modelgym_cli.data.text import tokenized
 from modelgym_cli.data.text_records import TEXT_SUFFIXES, read_records
 from modelgym_cli.data.tool_files import read_polygraphy, read_test_data_set
-from modelgym_cli.data_options import DataOptions, DataSource
 from modelgym_cli.errors import InputError, listing
-from modelgym_cli.files import read_head
-from modelgym_cli.shapes import AxisRange
-from modelgym_cli.signature import Signature
+from modelgym_cli.files.inputs import read_head
+from modelgym_cli.settings.data import DataOptions, DataSource
+from modelgym_cli.settings.shapes import AxisRange
+from modelgym_cli.tensors.feeds import Feed, conform
+from modelgym_cli.tensors.signature import Signature
 
 _log = logging.getLogger(__name__)
 

@@ -5,10 +5,10 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from modelgym_cli.arrays import Array, Feed
 from modelgym_cli.errors import InputError
-from modelgym_cli.shapes import Shape, shape_text
-from modelgym_cli.signature import Signature, TensorSpec, ValueRange
+from modelgym_cli.settings.shapes import Shape, shape_text
+from modelgym_cli.tensors.feeds import Array, Feed
+from modelgym_cli.tensors.signature import Signature, TensorSpec, ValueRange
 
 # Far above any real batch. Past it, generating would only exhaust the machine's memory.
 MOST_ELEMENTS = 2**30

@@ -5,14 +5,14 @@ from typing import Any
 
 import numpy as np
 
-from modelgym_cli.arrays import Feed
 from modelgym_cli.data.batching import chunks, filled
 from modelgym_cli.data.processor import Processor, read_settings
 from modelgym_cli.data.text_records import Record
 from modelgym_cli.errors import InputError, first_line, listing, require
-from modelgym_cli.profiles import axis_roles
-from modelgym_cli.shapes import AxisRange
-from modelgym_cli.signature import Signature, TensorSpec
+from modelgym_cli.settings.shapes import AxisRange
+from modelgym_cli.tensors.feeds import Feed
+from modelgym_cli.tensors.profiles import axis_roles
+from modelgym_cli.tensors.signature import Signature, TensorSpec
 
 
 def tokenized(

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TextIO
 
 from modelgym_cli.errors import InputError, choices_hint, listing
-from modelgym_cli.text_files import open_text
+from modelgym_cli.files.text import open_text
 
 TEXT_SUFFIXES = (".txt", ".jsonl", ".ndjson", ".csv", ".tsv")
 _USUAL_COLUMNS = ("text", "sentence")

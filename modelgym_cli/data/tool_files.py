@@ -11,11 +11,11 @@ import numpy as np
 import onnx
 from google.protobuf.message import DecodeError
 
-from modelgym_cli.arrays import Array, Feed
 from modelgym_cli.data.numpy_files import NPY_FAULTS
 from modelgym_cli.errors import InputError, first_line
-from modelgym_cli.signature import TensorSpec
-from modelgym_cli.text_files import open_text
+from modelgym_cli.files.text import open_text
+from modelgym_cli.tensors.feeds import Array, Feed
+from modelgym_cli.tensors.signature import TensorSpec
 
 
 def read_polygraphy(path: Path) -> Iterator[Feed]:

@@ -13,8 +13,8 @@ import torch
 from modelgym_cli.errors import ToolError
 from modelgym_cli.export.job import Axes, ExportJob, Tensors
 from modelgym_cli.graph.editing import all_values
-from modelgym_cli.profiles import with_sums
-from modelgym_cli.signature import AxisLimit
+from modelgym_cli.tensors.profiles import with_sums
+from modelgym_cli.tensors.signature import AxisLimit
 
 _log = logging.getLogger(__name__)
 

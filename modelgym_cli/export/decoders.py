@@ -11,8 +11,8 @@ from transformers.modeling_outputs import BaseModelOutput
 from modelgym_cli.errors import InputError
 from modelgym_cli.export.examples import ExampleMaker, Examples, arguments_of
 from modelgym_cli.export.job import Tensors
-from modelgym_cli.profiles import DEFAULT_SEQ_LEN
-from modelgym_cli.signature import AxisLimit, ValueRange
+from modelgym_cli.tensors.profiles import DEFAULT_SEQ_LEN
+from modelgym_cli.tensors.signature import AxisLimit, ValueRange
 
 Call = Callable[[Any, Tensors], Tensors]
 Step = Callable[[Any, Tensors, Any], Any]

@@ -14,8 +14,8 @@ from modelgym_cli.export.checkpoint import Checkpoint
 from modelgym_cli.export.job import Axes, Tensors, image_limit
 from modelgym_cli.export.processors import Processors
 from modelgym_cli.export.request import ExportRequest
-from modelgym_cli.profiles import DEFAULT_MAX_BATCH, DEFAULT_OPT_BATCH, DEFAULT_SEQ_LEN
-from modelgym_cli.signature import AxisLimit, ValueRange
+from modelgym_cli.tensors.profiles import DEFAULT_MAX_BATCH, DEFAULT_OPT_BATCH, DEFAULT_SEQ_LEN
+from modelgym_cli.tensors.signature import AxisLimit, ValueRange
 
 # Enough to show the trace a dynamic axis.
 _TRACE_LENGTH = 24

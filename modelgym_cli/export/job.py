@@ -10,8 +10,8 @@ import onnx_ir as ir
 import torch
 
 from modelgym_cli.errors import InputError
-from modelgym_cli.graph.interface import read_signature
-from modelgym_cli.signature import AxisLimit, Signature, ValueRange
+from modelgym_cli.graph.analysis.signature import read_signature
+from modelgym_cli.tensors.signature import AxisLimit, Signature, ValueRange
 
 Tensors = dict[str, torch.Tensor]
 # The axes that may vary, as {input: {position: name}}.

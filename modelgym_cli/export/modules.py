@@ -14,7 +14,7 @@ from torch.utils import _pytree as pytree
 from modelgym_cli.errors import InputError, choices_hint, first_line
 from modelgym_cli.export.axes import likely_axes
 from modelgym_cli.export.job import ExportJob, Tensors, image_limit, named_tensors
-from modelgym_cli.signature import AxisLimit, ValueRange
+from modelgym_cli.tensors.signature import AxisLimit, ValueRange
 
 _POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
 

@@ -5,16 +5,16 @@ from typing import Any
 
 import torch
 
-from modelgym_cli.arrays import Feed
 from modelgym_cli.errors import InputError, first_line, listing
 from modelgym_cli.export.job import ExportJob, Tensors, named_tensors
 from modelgym_cli.export.modules import for_inference
 from modelgym_cli.export.quiet import quiet_libraries
 from modelgym_cli.export.request import ExportRequest
 from modelgym_cli.export.sources import open_jobs
-from modelgym_cli.metadata import ExportMetadata
-from modelgym_cli.profiles import axis_roles
-from modelgym_cli.source import Source
+from modelgym_cli.formats.export_metadata import ExportMetadata
+from modelgym_cli.graph.source import Source
+from modelgym_cli.tensors.feeds import Feed
+from modelgym_cli.tensors.profiles import axis_roles
 
 
 def pytorch_runner(original: Any, source: Source) -> Callable[[Feed], Feed]:

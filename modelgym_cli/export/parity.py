@@ -9,17 +9,17 @@ import numpy as np
 import onnx_ir as ir
 import torch
 
-from modelgym_cli.arrays import Feed
-from modelgym_cli.compare import ErrorTally
+from modelgym_cli.cpu.session import Reference
 from modelgym_cli.data.synthetic import generate
 from modelgym_cli.errors import CheckFailedError, InputError, first_line
 from modelgym_cli.export.job import IMAGE_STEP, ExportJob
 from modelgym_cli.graph.checking import infer_shapes
-from modelgym_cli.graph.saving import staged
-from modelgym_cli.profiles import with_sums
-from modelgym_cli.reference import Reference
-from modelgym_cli.shapes import Shape
-from modelgym_cli.signature import AxisLimit, Signature
+from modelgym_cli.graph.io.saving import staged
+from modelgym_cli.metrics.tensor_error import ErrorTally
+from modelgym_cli.settings.shapes import Shape
+from modelgym_cli.tensors.feeds import Feed
+from modelgym_cli.tensors.profiles import with_sums
+from modelgym_cli.tensors.signature import AxisLimit, Signature
 
 _log = logging.getLogger(__name__)
 

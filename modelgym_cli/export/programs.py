@@ -18,8 +18,8 @@ from torch.utils import _pytree as pytree
 from modelgym_cli.errors import InputError, MissingDependencyError, choices_hint, first_line
 from modelgym_cli.export.job import Axes, ExportJob, Tensors, named_tensors
 from modelgym_cli.export.modules import seen_ranges
-from modelgym_cli.files import read_head
-from modelgym_cli.signature import AxisLimit
+from modelgym_cli.files.inputs import read_head
+from modelgym_cli.tensors.signature import AxisLimit
 
 _RETURNS = "Return (module, example), where the example is a tensor, a tuple, or a dict by argument name."
 

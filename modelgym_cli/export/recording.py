@@ -7,9 +7,9 @@ from pathlib import Path
 import onnx_ir as ir
 
 from modelgym_cli.export.job import ExportJob
-from modelgym_cli.metadata import METADATA_KEY, ExportMetadata
-from modelgym_cli.outputs import atomic_write, scratch_folder
-from modelgym_cli.signature import AxisLimit
+from modelgym_cli.files.outputs import atomic_write, scratch_folder
+from modelgym_cli.formats.export_metadata import METADATA_KEY, ExportMetadata
+from modelgym_cli.tensors.signature import AxisLimit
 
 
 def record_metadata(

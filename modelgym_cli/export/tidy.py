@@ -8,10 +8,10 @@ import onnx_ir as ir
 from onnx_ir.passes import common
 from onnxscript.optimizer import fold_constants
 
-from modelgym_cli.graph.batchnorm import fold_batch_norms
 from modelgym_cli.graph.checking import infer_shapes
 from modelgym_cli.graph.editing import all_values
-from modelgym_cli.graph.normalize import remove_unused
+from modelgym_cli.graph.precision.batchnorm import fold_batch_norms
+from modelgym_cli.graph.repair.normalize import remove_unused
 
 _log = logging.getLogger(__name__)
 

@@ -6,13 +6,13 @@ from typing import Any
 
 import torch
 
-from modelgym_cli.arrays import Feed
 from modelgym_cli.errors import InputError, ToolError, first_line
 from modelgym_cli.export.job import Tensors
 from modelgym_cli.export.original import original_job
 from modelgym_cli.export.quiet import quiet_libraries
-from modelgym_cli.metadata import ExportMetadata
-from modelgym_cli.source import Source
+from modelgym_cli.formats.export_metadata import ExportMetadata
+from modelgym_cli.graph.source import Source
+from modelgym_cli.tensors.feeds import Feed
 
 
 class TorchRunner:

@@ -18,8 +18,8 @@ from modelgym_cli.export.job import ExportJob
 from modelgym_cli.export.tidy import tidy
 from modelgym_cli.graph.checking import first_fault, infer_shapes
 from modelgym_cli.graph.editing import opset_of
-from modelgym_cli.graph.opset import OpsetError, convert_opset
-from modelgym_cli.signature import AxisLimit
+from modelgym_cli.graph.repair.opset import OpsetError, convert_opset
+from modelgym_cli.tensors.signature import AxisLimit
 
 _log = logging.getLogger(__name__)
 

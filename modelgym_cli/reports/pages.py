@@ -6,14 +6,14 @@ from typing import TYPE_CHECKING
 
 import jinja2
 
-from modelgym_cli.outputs import atomic_write
+from modelgym_cli.files.outputs import atomic_write
 from modelgym_cli.reports import charts
 from modelgym_cli.version import __version__
 
 if TYPE_CHECKING:
-    from modelgym_cli.benchmarking.results import BenchResult, Timing
+    from modelgym_cli.api.bench.results import BenchResult, Timing
+    from modelgym_cli.api.verify.results import VerifyResult
     from modelgym_cli.tuning.results import TuneResult
-    from modelgym_cli.verification.results import VerifyResult
 
 
 def _write(

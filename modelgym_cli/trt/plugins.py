@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from modelgym_cli.errors import InputError, first_line
-from modelgym_cli.files import StrPath, read_head
+from modelgym_cli.files.inputs import StrPath, read_head
 from modelgym_cli.trt.sdk import Sdk
 
 _loaded: set[tuple[str, Path]] = set()

@@ -15,7 +15,7 @@ from modelgym_cli.errors import (
     first_line,
     install_command,
 )
-from modelgym_cli.recipe import SdkForms
+from modelgym_cli.formats.rewrite_report import SdkForms
 from modelgym_cli.trt.cuda import Gpu, find_gpu
 
 SDK_MODULES = {"tensorrt": "tensorrt", "rtx": "tensorrt_rtx"}

@@ -5,9 +5,9 @@ from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
-from modelgym_cli.arrays import Feed
-from modelgym_cli.profiles import Profile, axis_ranges, axis_roles
-from modelgym_cli.signature import Signature
+from modelgym_cli.tensors.feeds import Feed
+from modelgym_cli.tensors.profiles import Profile, axis_ranges, axis_roles
+from modelgym_cli.tensors.signature import Signature
 from modelgym_cli.tuning.results import Candidate
 
 _MOST_PINS = 4

@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from modelgym_cli.jobs.runner import OUT_OF_TIME, Job, JobRunner, Outcome
 from modelgym_cli.tuning import candidates
-from modelgym_cli.tuning.jobs import OUT_OF_TIME, Job, JobRunner, Outcome
 from modelgym_cli.tuning.results import Budget, Candidate
 
 # A candidate must be this much faster to displace a simpler one, since timings vary by about as much.

@@ -9,17 +9,17 @@ from pathlib import Path
 
 import onnx_ir as ir
 
-from modelgym_cli.arrays import Feed
-from modelgym_cli.calibration.observe import observe
-from modelgym_cli.compare import ErrorTally
-from modelgym_cli.cpu_model import CpuModel
+from modelgym_cli.cpu.model import CpuModel
+from modelgym_cli.formats.rewrite_report import Measurements
+from modelgym_cli.graph.analysis.magnitudes import Magnitudes
 from modelgym_cli.graph.editing import MOVES_VALUES, op_of
-from modelgym_cli.graph.magnitudes import Magnitudes
-from modelgym_cli.graph.normalize import normalize
-from modelgym_cli.precision import PrecisionSettings
-from modelgym_cli.recipe import Measurements
-from modelgym_cli.rewrite import rewrite
-from modelgym_cli.source import Source
+from modelgym_cli.graph.repair.normalize import normalize
+from modelgym_cli.graph.source import Source
+from modelgym_cli.metrics.tensor_error import ErrorTally
+from modelgym_cli.rewriting.calibration.observe import observe
+from modelgym_cli.rewriting.pipeline import rewrite
+from modelgym_cli.settings.precision import PrecisionSettings
+from modelgym_cli.tensors.feeds import Feed
 
 _MOST_PARTS = 12
 # A real engine rounds inside its kernels too, so the simulation must leave it room.

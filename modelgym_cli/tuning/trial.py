@@ -14,13 +14,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from modelgym_cli.errors import InputError, MgymError
-from modelgym_cli.processes import die_with_parent
+from modelgym_cli.jobs.process import PARENT_VARIABLE, die_with_parent
 
 if TYPE_CHECKING:
-    from modelgym_cli.arrays import Feed
-    from modelgym_cli.trt.engine import Engine
+    from modelgym_cli.tensors.feeds import Feed
+    from modelgym_cli.trt.runtime.engine import Engine
 
-PARENT_VARIABLE = "MGYM_SEARCH_PID"
 _BATCHES_TIMED = 12
 _RUNS, _WARM_UP = 40, 10
 
@@ -31,8 +30,8 @@ def command(words: Sequence[str]) -> None:
 
 
 def reference(model: str, inputs: str, outputs: str) -> dict[str, Any]:
-    from modelgym_cli.cpu_model import CpuModel
-    from modelgym_cli.source import Source
+    from modelgym_cli.cpu.model import CpuModel
+    from modelgym_cli.graph.source import Source
     from modelgym_cli.tuning.workload import load_feeds, save_feeds
 
     save_feeds(Path(outputs), map(CpuModel.exact(Source.open(model).model).run, load_feeds(Path(inputs))))
@@ -47,10 +46,10 @@ def sensitivity(model: str, inputs: str, max_error: float) -> dict[str, Any]:
 
 
 def check(engine: str, inputs: str, outputs: str, mask: str | None, loading: Mapping[str, Any]) -> dict[str, Any]:
-    from modelgym_cli.compare import ErrorTally
-    from modelgym_cli.trt.engine import Engine
+    from modelgym_cli.api.verify.invariants import without_padding
+    from modelgym_cli.metrics.tensor_error import ErrorTally
+    from modelgym_cli.trt.runtime.engine import Engine
     from modelgym_cli.tuning.workload import load_feeds
-    from modelgym_cli.verification.invariants import without_padding
 
     tallies: dict[str, ErrorTally] = {}
     agreeing: list[bool] = []
@@ -81,8 +80,8 @@ def check(engine: str, inputs: str, outputs: str, mask: str | None, loading: Map
 
 def time(engine: str, inputs: str, mask: str | None, loading: Mapping[str, Any]) -> dict[str, Any]:
     """With `mask`, each batch is padded and split as `Engine.run_ragged` would."""
-    from modelgym_cli.trt.engine import Engine
-    from modelgym_cli.trt.ragged import RaggedRunner
+    from modelgym_cli.trt.runtime.engine import Engine
+    from modelgym_cli.trt.runtime.ragged import RaggedRunner
     from modelgym_cli.tuning.workload import load_feeds
 
     def median(feed: "Feed") -> float:

@@ -9,17 +9,17 @@ from pathlib import Path
 
 import numpy as np
 
-from modelgym_cli.arrays import Feed, profile_shapes
-from modelgym_cli.calibration.padding import single_samples
+from modelgym_cli.api.verify.cases import batch_size, engine_batch
 from modelgym_cli.data.batching import batch_range, chunks, filled
 from modelgym_cli.data.numpy_files import save_arrays
 from modelgym_cli.data.synthetic import generate
-from modelgym_cli.data_options import DataOptions, DataSource
 from modelgym_cli.errors import InputError
-from modelgym_cli.profiles import Profile, best_profile
-from modelgym_cli.shapes import AxisRange
-from modelgym_cli.source import Source
-from modelgym_cli.verification.cases import batch_size, engine_batch
+from modelgym_cli.graph.source import Source
+from modelgym_cli.rewriting.calibration.padding import single_samples
+from modelgym_cli.settings.data import DataOptions, DataSource
+from modelgym_cli.settings.shapes import AxisRange
+from modelgym_cli.tensors.feeds import Feed, profile_shapes
+from modelgym_cli.tensors.profiles import Profile, best_profile
 
 _MOST_CALIBRATION = 64
 _GENERATED_BATCHES = 6

@@ -2,8 +2,8 @@
 
 import numpy as np
 
+from modelgym_cli.graph.speed.context import Workbench
 from modelgym_cli.graph.speed.linear import Linear, as_linear, set_weights
-from modelgym_cli.graph.speed.workbench import Workbench
 
 _ALIGNED, _PADDED_TO = 8, 64
 # Below this the product is cheap, and cutting the padding off would cost more than it saves.

@@ -1,8 +1,8 @@
 """Moves each bias into its product, so that later passes see one node."""
 
 from modelgym_cli.graph.editing import inputs_of, op_of
+from modelgym_cli.graph.speed.context import Workbench
 from modelgym_cli.graph.speed.linear import as_linear, is_row_of
-from modelgym_cli.graph.speed.workbench import Workbench
 
 
 def fold_biases(bench: Workbench) -> None:

@@ -2,10 +2,10 @@
 
 import onnx_ir as ir
 
+from modelgym_cli.graph.analysis.symbolic_sizes import Dims
 from modelgym_cli.graph.editing import inputs_of, op_of
-from modelgym_cli.graph.speed.algebra import Dims
+from modelgym_cli.graph.speed.context import Workbench
 from modelgym_cli.graph.speed.rowwise import ALONG_AXIS, REDUCTIONS, row_inputs
-from modelgym_cli.graph.speed.workbench import Workbench
 
 
 def flatten_rows(bench: Workbench) -> None:

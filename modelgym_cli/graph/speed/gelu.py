@@ -9,9 +9,9 @@ from collections.abc import Callable, Iterator
 import numpy as np
 import onnx_ir as ir
 
-from modelgym_cli.arrays import Array
 from modelgym_cli.graph.editing import constant_scalar, inputs_of, op_of, opset_of
-from modelgym_cli.graph.speed.workbench import Workbench
+from modelgym_cli.graph.speed.context import Workbench
+from modelgym_cli.tensors.feeds import Array
 
 GELU_OPSET = 20
 _erf = np.vectorize(math.erf)

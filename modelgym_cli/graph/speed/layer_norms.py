@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import onnx_ir as ir
 
 from modelgym_cli.graph.editing import constant_array, constant_scalar, input_at, inputs_of, op_of, opset_of
-from modelgym_cli.graph.speed.workbench import Workbench
+from modelgym_cli.graph.speed.context import Workbench
 
 _OPSET = 17
 

@@ -3,7 +3,7 @@
 import onnx_ir as ir
 
 from modelgym_cli.graph.editing import constant_scalar, input_at, inputs_of, op_of
-from modelgym_cli.graph.speed.workbench import Workbench
+from modelgym_cli.graph.speed.context import Workbench
 
 _RESHAPES = ("Flatten", "Reshape", "Squeeze", "Unsqueeze")
 

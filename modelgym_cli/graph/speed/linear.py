@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from modelgym_cli.arrays import Array
 from modelgym_cli.graph.editing import input_at, inputs_of, lazy_tensor, op_of
-from modelgym_cli.graph.speed.workbench import Workbench
+from modelgym_cli.graph.speed.context import Workbench
+from modelgym_cli.tensors.feeds import Array
 
 
 @dataclass(frozen=True)

@@ -8,9 +8,9 @@ import math
 import numpy as np
 import onnx_ir as ir
 
+from modelgym_cli.graph.analysis.attention import Attention, find_attention
 from modelgym_cli.graph.editing import MOVES_VALUES, inputs_of, op_of
-from modelgym_cli.graph.speed.attention import Attention, find_attention
-from modelgym_cli.graph.speed.workbench import Workbench
+from modelgym_cli.graph.speed.context import Workbench
 
 _DEEPEST = 16
 

@@ -6,11 +6,11 @@ Exporters expand a padding mask to queries by keys, which attention then reads i
 import numpy as np
 import onnx_ir as ir
 
+from modelgym_cli.graph.analysis.attention import find_attention
+from modelgym_cli.graph.analysis.shape_inference import ELEMENTWISE
+from modelgym_cli.graph.analysis.symbolic_sizes import Size
 from modelgym_cli.graph.editing import constant_scalar, inputs_of, op_of
-from modelgym_cli.graph.speed.algebra import Size
-from modelgym_cli.graph.speed.attention import find_attention
-from modelgym_cli.graph.speed.sizes import ELEMENTWISE
-from modelgym_cli.graph.speed.workbench import Workbench
+from modelgym_cli.graph.speed.context import Workbench
 
 # A mask is made in a few steps. Anything deeper is another part of the network.
 _DEEPEST = 16

@@ -9,10 +9,10 @@ raised to make the constant large, which keeps rounding out of it.
 import numpy as np
 import onnx_ir as ir
 
-from modelgym_cli.arrays import Array
 from modelgym_cli.graph.editing import constant_array, input_at, inputs_of, op_of
+from modelgym_cli.graph.speed.context import PROTECTED, Workbench
 from modelgym_cli.graph.speed.linear import Linear, as_linear, set_weights
-from modelgym_cli.graph.speed.workbench import PROTECTED, Workbench
+from modelgym_cli.tensors.feeds import Array
 
 # In standard deviations. Too little to cost the rows any accuracy.
 _LIFT = 0.25

@@ -6,8 +6,8 @@ import numpy as np
 import onnx_ir as ir
 
 from modelgym_cli.graph.editing import inputs_of, op_of
+from modelgym_cli.graph.speed.context import Workbench
 from modelgym_cli.graph.speed.rowwise import row_inputs
-from modelgym_cli.graph.speed.workbench import Workbench
 
 # With a single row, at batch 1, TensorRT-RTX 1.6 takes kernels that are slower than those for the whole sequence.
 COPIES = 4

@@ -3,7 +3,7 @@
 import onnx_ir as ir
 
 from modelgym_cli.graph.editing import input_at, inputs_of, lazy_tensor
-from modelgym_cli.graph.speed.workbench import Workbench
+from modelgym_cli.graph.speed.context import Workbench
 
 # Convolution kernels pad the channels to 8, which wastes most of the work on 3.
 _MOST_CHANNELS = 4

@@ -6,14 +6,16 @@ from contextlib import suppress
 
 import onnx_ir as ir
 
+from modelgym_cli.formats.rewrite_report import SpeedRewrite
+from modelgym_cli.graph.analysis.attention import find_attention
+from modelgym_cli.graph.analysis.weight_layers import fold_weight_transposes
 from modelgym_cli.graph.editing import opset_of
-from modelgym_cli.graph.normalize import has_unknown_operators, normalize, remove_unused
-from modelgym_cli.graph.opset import OpsetError, convert_opset
-from modelgym_cli.graph.products import fold_weight_transposes
+from modelgym_cli.graph.repair.normalize import has_unknown_operators, normalize, remove_unused
+from modelgym_cli.graph.repair.opset import OpsetError, convert_opset
 from modelgym_cli.graph.speed.alignment import align_widths
-from modelgym_cli.graph.speed.attention import find_attention
 from modelgym_cli.graph.speed.biases import fold_biases
 from modelgym_cli.graph.speed.channel_scales import fold_channel_scales
+from modelgym_cli.graph.speed.context import Workbench
 from modelgym_cli.graph.speed.flat_rows import flatten_rows
 from modelgym_cli.graph.speed.gelu import GELU_OPSET, find_gelus, fuse_gelus
 from modelgym_cli.graph.speed.layer_norms import fuse_layer_norms
@@ -27,8 +29,6 @@ from modelgym_cli.graph.speed.projections import merge_projections
 from modelgym_cli.graph.speed.scales import fold_scales
 from modelgym_cli.graph.speed.shape_reads import read_sizes_early
 from modelgym_cli.graph.speed.stems import fold_stem_pixels
-from modelgym_cli.graph.speed.workbench import Workbench
-from modelgym_cli.recipe import SpeedRewrite
 
 Passes = tuple[tuple[str, Callable[[Workbench], None]], ...]
 

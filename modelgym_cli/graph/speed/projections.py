@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import numpy as np
 import onnx_ir as ir
 
-from modelgym_cli.graph.products import RANGE_NAME
+from modelgym_cli.graph.analysis.weight_layers import RANGE_NAME
+from modelgym_cli.graph.speed.context import PROTECTED, Workbench
 from modelgym_cli.graph.speed.linear import Linear, as_linear, set_weights
-from modelgym_cli.graph.speed.workbench import PROTECTED, Workbench
 
 
 def merge_projections(bench: Workbench) -> None:

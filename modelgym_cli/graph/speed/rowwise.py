@@ -2,10 +2,10 @@
 
 import onnx_ir as ir
 
+from modelgym_cli.graph.analysis.shape_inference import ELEMENTWISE
 from modelgym_cli.graph.editing import input_at, op_of
+from modelgym_cli.graph.speed.context import Workbench
 from modelgym_cli.graph.speed.linear import as_linear
-from modelgym_cli.graph.speed.sizes import ELEMENTWISE
-from modelgym_cli.graph.speed.workbench import Workbench
 
 ALONG_AXIS = {"LayerNormalization": -1, "RMSNormalization": -1, "Split": 0}
 REDUCTIONS = ("ReduceMean", "ReduceSum")

@@ -5,10 +5,10 @@ import math
 import numpy as np
 import onnx_ir as ir
 
+from modelgym_cli.graph.analysis.attention import find_attention
 from modelgym_cli.graph.editing import constant_scalar, inputs_of, op_of
-from modelgym_cli.graph.speed.attention import find_attention
+from modelgym_cli.graph.speed.context import PROTECTED, Workbench
 from modelgym_cli.graph.speed.linear import Linear, as_linear, set_weights
-from modelgym_cli.graph.speed.workbench import PROTECTED, Workbench
 
 _MOVES = ("Reshape", "Transpose")
 # A factor far from 1 could push the weights out of fp16's range.

@@ -1,6 +1,6 @@
 """Reads each size from the first tensor that has it, so that Shape nodes hold no inner tensor in place."""
 
-from modelgym_cli.graph.speed.workbench import Workbench
+from modelgym_cli.graph.speed.context import Workbench
 
 
 def read_sizes_early(bench: Workbench) -> None:

@@ -7,9 +7,9 @@ a ResNet's time. On sixteen, with stride 1 and half the kernel, it gives the sam
 import numpy as np
 import onnx_ir as ir
 
-from modelgym_cli.arrays import Array
 from modelgym_cli.graph.editing import inputs_of, lazy_tensor
-from modelgym_cli.graph.speed.workbench import Workbench
+from modelgym_cli.graph.speed.context import Workbench
+from modelgym_cli.tensors.feeds import Array
 
 _CHANNELS = 4
 _LEAST_KERNEL = 5

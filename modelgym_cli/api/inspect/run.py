@@ -1,0 +1,43 @@
+"""`inspect_file`. Each kind's code is loaded only when needed, since loading is most of what this costs."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from modelgym_cli.errors import InputError
+from modelgym_cli.files.inputs import StrPath, is_plan, read_head, refuse_impostor
+from modelgym_cli.formats.tables.reading import looks_like_table
+
+if TYPE_CHECKING:
+    from modelgym_cli.api.inspect.engines import EngineInfo
+    from modelgym_cli.api.inspect.models import OnnxInfo
+    from modelgym_cli.api.inspect.tables import TableInfo
+
+
+def inspect_file(
+    path: StrPath,
+    *,
+    layers: bool = False,
+    model: StrPath | None = None,
+    sdk: str | None = None,
+    device: int = 0,
+    plugins: Sequence[StrPath] = (),
+    allow_host_code: bool = False,
+) -> "OnnxInfo | EngineInfo | TableInfo":
+    """Describe an ONNX model, an engine or a table, told apart by content. `model` adds a table's coverage."""
+    path = Path(path)
+    head = read_head(path, "file")
+    if not is_plan(path) and looks_like_table(head):
+        from modelgym_cli.api.inspect.tables import inspect_table
+
+        refuse_impostor(path, head, "a model, an engine or a table")
+        return inspect_table(path, model)
+    if model is not None:
+        raise InputError(f"--model goes with a calibration table, and {path} is none.", "Drop --model.")
+    if is_plan(path):
+        from modelgym_cli.api.inspect.engines import inspect_engine
+
+        return inspect_engine(path, layers, sdk=sdk, device=device, plugins=plugins, allow_host_code=allow_host_code)
+    from modelgym_cli.api.inspect.models import inspect_model
+
+    return inspect_model(path, layers, sdk)

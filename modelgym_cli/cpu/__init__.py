@@ -1,0 +1,1 @@
+"""Runs graphs on the CPU. This is the only code that imports ONNX Runtime."""

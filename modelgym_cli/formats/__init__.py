@@ -1,0 +1,1 @@
+"""The files that mgym stores, which every later release must open."""

@@ -1,0 +1,1 @@
+"""Reads facts from a graph: its signature, shapes, weight layers and attention blocks."""

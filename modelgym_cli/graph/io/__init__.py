@@ -1,0 +1,1 @@
+"""Reads and writes ONNX files, leaving their weights on disk."""

@@ -1,0 +1,1 @@
+"""Puts fp16, bf16, INT8 and FP8 into a graph."""

@@ -1,0 +1,127 @@
+"""Moves a model to another opset, and never leaves it merely relabelled."""
+
+import onnx
+import onnx_ir as ir
+
+from modelgym_cli.errors import ToolError, first_line
+from modelgym_cli.graph.checking import first_fault
+from modelgym_cli.graph.editing import Editor, constant_array, input_at, op_of, opset_of
+from modelgym_cli.graph.io import wire
+
+
+class OpsetError(ToolError):
+    """The model cannot be expressed in the opset asked for."""
+
+
+def convert_opset(model: ir.Model, target: int) -> None:
+    """After an OpsetError the model computes the same thing, at some opset between the two."""
+    if opset_of(model) == 18 and target < 18:
+        _lower_18_to_17(model)
+    if opset_of(model) != target:
+        _convert_with_onnx(model, target)
+
+
+def _convert_with_onnx(model: ir.Model, target: int) -> None:
+    # onnxscript 0.7's wrapper logs a failure and goes on, and it loses the large initializers' types.
+    graph = model.graph
+    large = {
+        name: value
+        for name, value in graph.initializers.items()
+        if value.const_value is not None and value.const_value.nbytes > wire.LARGE_TENSOR_BYTES
+    }
+    for name, value in large.items():
+        del graph.initializers[name]
+        graph.inputs.append(value)
+    tensors = {name: value.const_value for name, value in large.items()}
+    model.ir_version = max(model.ir_version, 4)
+    try:
+        proto = onnx.version_converter.convert_version(ir.to_proto(model), target)
+    except (RuntimeError, onnx.version_converter.ConvertError, onnx.shape_inference.InferenceError) as error:
+        raise _refusal(model, target, first_line(error).rpartition("failed: ")[2]) from error
+    finally:
+        for value in large.values():
+            graph.inputs.remove(value)
+            graph.register_initializer(value)
+    needed = onnx.helper.find_min_ir_version_for([onnx.helper.make_opsetid("", target)])
+    proto.ir_version = max(proto.ir_version, needed)
+    converted = ir.from_proto(proto)
+    for value in [value for value in converted.graph.inputs if value.name in tensors]:
+        converted.graph.inputs.remove(value)
+        value.const_value = tensors[value.name or ""]
+        converted.graph.register_initializer(value)
+    if fault := first_fault(converted):
+        raise _refusal(model, target, fault)
+    model.graph, model.ir_version = converted.graph, converted.ir_version
+
+
+def _refusal(model: ir.Model, target: int, reason: str) -> OpsetError:
+    return OpsetError(
+        f"The model cannot go from opset {opset_of(model)} to {target}: {reason}",
+        f"Export it at opset {target} from its source, or use an opset that it supports.",
+    )
+
+
+# Opset 18 moved these operators' axes from an attribute to an input.
+_REDUCTIONS = frozenset(
+    f"Reduce{kind}" for kind in ("L1", "L2", "LogSum", "LogSumExp", "Max", "Mean", "Min", "Prod", "SumSquare")
+)
+# Attributes that opset 18 added, at the values that mean what 17 does.
+_NEW_ATTRIBUTES: dict[str, dict[str, object]] = {
+    "Resize": {"antialias": 0, "axes": None, "keep_aspect_ratio_policy": "stretch"},
+    "LpPool": {"ceil_mode": 0, "dilations": None},
+    **{op: {"noop_with_empty_axes": 0} for op in _REDUCTIONS},
+}
+
+
+def _lower_18_to_17(model: ir.Model) -> None:
+    """PyTorch writes 18 at the lowest, and onnx 1.24's converter has no way down for most of its changes."""
+    nodes = [node for node in model.graph.all_nodes() if not node.domain]
+    for node in nodes:
+        if reason := _needs_18(node):
+            raise _refusal(model, 17, f"{node.op_type} '{node.name}' {reason}.")
+    editor = Editor(model)
+    for node in nodes:
+        node.version = None
+        for name in _NEW_ATTRIBUTES.get(node.op_type, ()):
+            node.attributes.pop(name, None)
+        if node.op_type in _REDUCTIONS and len(node.inputs) > 1:
+            axes = constant_array(node.inputs[1])
+            if axes is not None and axes.size:
+                node.attributes["axes"] = ir.AttrInt64s("axes", axes.ravel().tolist())
+            node.resize_inputs(1)
+        elif node.op_type == "Pad" and len(node.inputs) > 3:
+            node.resize_inputs(3)
+        elif node.op_type == "Split" and "num_outputs" in node.attributes:
+            del node.attributes["num_outputs"]
+            size, parts = _split_size(node) or 0, len(node.outputs)
+            chunk = -(-size // parts)
+            sizes = ir.tensor([chunk] * (parts - 1) + [size - chunk * (parts - 1)], ir.DataType.INT64)
+            node.resize_inputs(2)
+            node.replace_input_with(1, editor.constant(f"{node.name}.sizes", sizes))
+    for graph in model.graphs():
+        if "" in graph.opset_imports:
+            graph.opset_imports[""] = 17
+
+
+def _needs_18(node: ir.Node) -> str | None:
+    op = op_of(node)
+    if not onnx.defs.has(op, 17):
+        return "does not exist there"
+    for name, neutral in _NEW_ATTRIBUTES.get(op, {}).items():
+        if name in node.attributes and node.attributes[name].value != neutral:
+            return f"uses {name}"
+    if op in _REDUCTIONS and input_at(node, 1) is not None and constant_array(node.inputs[1]) is None:
+        return "has axes that are not constant"
+    if op == "Pad" and input_at(node, 3) is not None:
+        return "uses axes"
+    if op.startswith("Scatter") and node.attributes.get_string("reduction") in ("max", "min"):
+        return "reduces by max or min"
+    if op == "Split" and "num_outputs" in node.attributes and _split_size(node) is None:
+        return "splits a dynamic axis into parts that may be uneven"
+    return None
+
+
+def _split_size(node: ir.Node) -> int | None:
+    data = node.inputs[0]
+    size = None if data is None or data.shape is None else data.shape[node.attributes.get_int("axis", 0)]
+    return size if isinstance(size, int) else None

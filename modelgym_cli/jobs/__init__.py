@@ -1,0 +1,1 @@
+"""Runs a step in a process of its own."""

@@ -1,0 +1,1 @@
+"""Decides what is done to a graph, and in which order."""

@@ -1,0 +1,1 @@
+"""Describes and prepares the tensors that go into a model and come out of it."""

@@ -1,0 +1,1 @@
+"""Compiles an ONNX file into a TensorRT plan."""

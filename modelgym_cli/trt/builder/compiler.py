@@ -1,0 +1,180 @@
+"""Compiles an ONNX file into a plan: one strongly typed path for every SDK."""
+
+import logging
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+from modelgym_cli.errors import InputError, ToolError, UnavailableError, install_command, listing
+from modelgym_cli.settings.builder import BuilderSettings, flag_name
+from modelgym_cli.tensors.profiles import Profile
+from modelgym_cli.tensors.signature import TensorSpec
+from modelgym_cli.trt.builder.configure import Configuration
+from modelgym_cli.trt.builder.failures import build_failure, check_warnings, parse_failure
+from modelgym_cli.trt.builder.monitor import build_monitor
+from modelgym_cli.trt.builder.timing_cache import TimingCache
+from modelgym_cli.trt.builder.weak_typing import WeakTyping, apply_weak_typing, cache_calibrator
+from modelgym_cli.trt.cuda import Device, find_gpu
+from modelgym_cli.trt.log import Transcript, sdk_logger, transcript
+from modelgym_cli.trt.plugins import load_plugins
+from modelgym_cli.trt.sdk import Sdk
+
+_log = logging.getLogger(__name__)
+
+_LEAST_CAPABILITY = {"bf16": 80, "fp8": 89}
+
+
+class Compiler:
+    """Settings are applied when it is made, so that a refusal comes before any long work."""
+
+    def __init__(self, sdk: Sdk, settings: BuilderSettings, *, tf32: bool, device: int, logger: Any = None) -> None:
+        self.sdk, self._settings = sdk, settings
+        self.gpu = find_gpu(device)
+        if self.gpu is None and (device or not sdk.builds_without_gpu):
+            raise UnavailableError(
+                f"--device {device} names a GPU, and there is none."
+                if device
+                else f"{sdk} needs a GPU to build, and there is none.",
+                f"Build on the GPU machine. TensorRT-RTX builds with no GPU and no --device: {install_command('rtx')}",
+            )
+        # TensorRT 10 runs DLA only from a weakly typed network.
+        self.is_weak = settings.weakly_typed or (settings.dla_core is not None and sdk.has_weak_typing)
+        with ExitStack() as stack:
+            if self.gpu is not None:
+                cuda = Device(device)
+                stack.enter_context(cuda.current())
+                stack.callback(cuda.close)
+            self._log = stack.enter_context(transcript(logger))
+            self._builder = _create_builder(sdk, self._log)
+            self._config = self._builder.create_builder_config()
+            self._configuration = Configuration(sdk, self._config, self._log)
+            self._log.errors.clear()
+            self._configuration.apply(settings, tf32, self._builder.num_DLA_cores)
+            load_plugins(sdk, settings.plugin)
+            self._timing_cache = None
+            if settings.timing_cache and "timing_cache" not in self._configuration.no_effect:
+                self._timing_cache = TimingCache(Path(settings.timing_cache), sdk, self._config, self._log)
+            self._note_typing()
+            self._cleanup = stack.pop_all()
+
+    def __enter__(self) -> "Compiler":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._cleanup.close()
+
+    def _note_typing(self) -> None:
+        settings, no_effect = self._settings, self._configuration.no_effect
+        if self.is_weak and settings.strongly_typed:
+            raise UnavailableError(f"{self.sdk} cannot use DLA with --strongly-typed.", "Drop one of the two.")
+        if not self.is_weak:
+            no_effect |= dict.fromkeys(settings.constraint_flags, "the types in the graph are always obeyed")
+        if settings.strongly_typed:
+            no_effect["strongly_typed"] = "every build is strongly typed, though alone it means --precision none"
+        for name, reason in no_effect.items():
+            _log.warning("%s has no effect: %s.", flag_name(name), reason)
+
+    @property
+    def effective(self) -> dict[str, Any]:
+        return {
+            **self._configuration.effective,
+            "weakly_typed": self.is_weak,
+            "timing_cache": str(self._settings.timing_cache) if self._timing_cache else None,
+            "plugin": list(self._settings.plugin),
+            "no_effect": self._configuration.no_effect,
+        }
+
+    def check_target(self, precision: str) -> None:
+        """RTX builds FP8 for any target without a word, and the engine then fails where it is used."""
+        needed = _LEAST_CAPABILITY.get(precision, 0)
+        stated = [int(number) for number in self._configuration.effective["compute_capability"]]
+        targets = stated or ([self.gpu.compute_capability] if self.gpu else [])
+        if lacking := [target / 10 for target in targets if target < needed]:
+            raise UnavailableError(
+                f"{precision} needs compute capability {needed / 10} or more, and the target has {listing(lacking)}.",
+                "Use --precision fp16 or int8, or build for a newer GPU.",
+            )
+        if not targets and precision == "fp8":
+            _log.warning("With no GPU the target is unknown. fp8 needs 8.9 or more: --compute-capability 89,120")
+
+    def compile(
+        self,
+        model: Path,
+        inputs: Sequence[TensorSpec],
+        profiles: Sequence[Profile],
+        operators: Mapping[str, str],
+        weak: WeakTyping | None = None,
+    ) -> memoryview:
+        """`operators` gives each node's operator by the node's name, for messages."""
+        api = self.sdk.api
+        network = self._builder.create_network(
+            0 if weak else 1 << int(api.NetworkDefinitionCreationFlag.STRONGLY_TYPED)
+        )
+        parser = api.OnnxParser(network, sdk_logger(self.sdk))
+        self._log.errors.clear()
+        if not parser.parse_from_file(str(model)):
+            raise parse_failure(self.sdk, parser, self._log)
+        tensors = [network.get_input(index) for index in range(network.num_inputs)]
+        self._check_shape_inputs(tensors, inputs)
+        dynamic = [tensor for tensor in tensors if tensor.is_shape_tensor or -1 in tuple(tensor.shape)]
+        for profile in profiles if dynamic else ():
+            if self._config.add_optimization_profile(self._native_profile(dynamic, profile)) < 0:
+                raise InputError(f"{self.sdk} refused a profile: {self._log.first_error()}", "Check the shape flags.")
+        if weak:
+            apply_weak_typing(self.sdk, network, self._configuration, self._settings, weak)
+        if weak and weak.table:
+            self._config.int8_calibrator = self._calibrator = cache_calibrator(self.sdk, weak.table)
+            if dynamic:
+                self._config.set_calibration_profile(self._native_profile(dynamic, profiles[0], opt_only=True))
+        with build_monitor(self.sdk) as monitor:
+            self._config.progress_monitor = monitor
+            plan = self._builder.build_serialized_network(network, self._config)
+        check_warnings(self._log)
+        if plan is None:
+            raise build_failure(self.sdk, self._log, operators)
+        if self._timing_cache:
+            self._timing_cache.save()
+        return memoryview(plan)
+
+    def _check_shape_inputs(self, tensors: Sequence[Any], inputs: Sequence[TensorSpec]) -> None:
+        known = {spec.name for spec in inputs if spec.holds_shape}
+        if unforeseen := [tensor.name for tensor in tensors if tensor.is_shape_tensor and tensor.name not in known]:
+            raise ToolError(
+                f"{self.sdk} takes shapes from the values of {listing(unforeseen)}, in a way mgym cannot follow.",
+                "Pass the sizes as an integer input of their own, or take them from a tensor's shape.",
+            )
+
+    def _native_profile(self, tensors: Sequence[Any], profile: Profile, opt_only: bool = False) -> Any:
+        native = self._builder.create_optimization_profile()
+        for tensor in tensors:
+            bounds = profile[tensor.name]
+            sizes = [bounds.opt] * 3 if opt_only else [bounds.min, bounds.opt, bounds.max]
+            (native.set_shape_input if tensor.is_shape_tensor else native.set_shape)(tensor.name, *sizes)
+        return native
+
+
+def _create_builder(sdk: Sdk, log: Transcript) -> Any:
+    try:
+        return sdk.api.Builder(sdk_logger(sdk))
+    except TypeError as error:  # What the bindings raise when the library returns no builder.
+        raise UnavailableError(
+            f"{sdk} could not start: {log.first_error()}", "Check the driver and the SDK with: mgym doctor"
+        ) from error
+
+
+def unsupported_operators(sdk: Sdk, operators: Iterable[str]) -> list[str]:
+    """Those that neither the parser nor a registered plugin takes."""
+    if not sdk.builds_without_gpu and find_gpu() is None:
+        raise UnavailableError(f"{sdk} needs a GPU to list its operators.")
+    with transcript() as log:
+        builder = _create_builder(sdk, log)
+        network = builder.create_network(0)
+        parser = sdk.api.OnnxParser(network, sdk_logger(sdk))
+        plugins = {creator.name for creator in sdk.api.get_plugin_registry().all_creators}
+        return [
+            operator
+            for operator in operators
+            if (name := operator.rpartition("::")[2]) in sdk.unbuildable_operators
+            or not (parser.supports_operator(name) or name in plugins)
+        ]

@@ -1,0 +1,70 @@
+import itertools
+from pathlib import Path
+
+import pytest
+
+from modelgym_cli import OnnxExporter, read_benchmark
+from modelgym_cli.api.bench.measuring import end_to_end
+from modelgym_cli.api.bench.results import Latency
+from tests.support import checkpoints, graphs
+
+
+def test_onnx_runtime_is_timed_and_names_its_provider(mgym):
+    found = mgym(
+        "bench", graphs.encoder("m.onnx"), "--batch-sizes=1,2", "--batch_sizes=3", "--out=r.json", "--json"
+    ).json
+    assert [(each["name"], each["batch"]) for each in found["timings"]] == [
+        ("CPUExecutionProvider", n) for n in (1, 2, 3)
+    ]
+    for timing in read_benchmark("r.json").timings:
+        assert 0 < timing.end_to_end.median <= timing.end_to_end.p90 <= timing.end_to_end.p99
+        assert timing.throughput == pytest.approx(1000 * timing.batch / timing.end_to_end.median)
+    assert found["sizes"] == {"sequence": 128}
+    assert found["machine"]["versions"]["onnxruntime"]
+
+
+def test_percentiles_and_noise():
+    assert Latency.of(range(100, 0, -1)) == Latency(50.5, 90, 99, 100)
+    assert Latency.of([1] * 8 + [2] * 2).is_noisy
+    assert not Latency.of([1] * 99 + [9]).is_noisy
+
+
+def test_inputs_take_turns_and_the_warm_up_is_not_counted():
+    seen = []
+    assert end_to_end(seen.append, ["a", "b", "c"], 10).runs == 10
+    assert len(seen) > 10
+    assert all(one != other for one, other in itertools.pairwise(seen))
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--backends tvm", "Back ends: onnx, trt, torch"),
+        ("--backends trt", "mgym build"),
+        ("--backends torch", "--torch-model"),
+        ("--batch-sizes 1,x", "whole numbers"),
+        ("--batch-sizes 0", "1 or more"),
+        ("--layers", "needs an engine"),
+        ("--out m.onnx", "also an input"),
+    ],
+)
+def test_bad_usage(mgym, flags, message):
+    assert message in mgym("bench", graphs.mlp("m.onnx"), *flags.split(), code=2).stderr
+
+
+def test_a_fixed_batch_is_timed_as_it_is(mgym):
+    assert [each["batch"] for each in mgym("bench", graphs.mlp("m.onnx", batch=4), "--json").json["timings"]] == [4]
+    assert "fixed at 4" in mgym("bench", "m.onnx", "--batch-sizes", 8, code=2).stderr
+
+
+def test_an_engine_that_cannot_run_is_not_left_out_in_silence(mgym, no_gpu):
+    mgym("build", graphs.mlp("m.onnx"))
+    mgym("bench", "m.onnx", "--out", "r.json", code=3)
+    assert not Path("r.json").exists()
+
+
+@pytest.mark.slow
+def test_pytorch_eager_and_compiled(mgym):
+    OnnxExporter.from_huggingface(checkpoints.save("bert"), output_path="m.onnx")
+    found = mgym("bench", "m.onnx", "--backends", "torch", "--batch-sizes", 2, "--runs", 8, "--json").json
+    assert [each["backend"] for each in found["timings"]] == ["torch", "torch-compile"]

@@ -1,0 +1,183 @@
+"""The builder's side of the stand-in. Each class has the name of the real one that it is held to."""
+
+import collections
+import json
+import types
+
+import onnx
+import tensorrt_bindings as real
+
+from modelgym_cli.graph.analysis.signature import read_signature
+from modelgym_cli.graph.io.loading import load_model
+from tests.support.stand_in.checked import Checked, check_call, unwrapped
+from tests.support.stand_in.runtime import DTYPES, MAGIC, Runtime
+
+# What a test may change of the machine, and what the last build was given.
+machine = types.SimpleNamespace(dla_cores=0, gpu="A", config=None, network=None, during_build=lambda: None)
+
+
+def make_module():
+    module = types.ModuleType("tensorrt")
+    vars(module).update({name: getattr(real, name) for name in [*dir(real), "__version__"] if name[:3] != "__s"})
+    for behaviour in (Builder, OnnxParser, Runtime):
+        setattr(module, behaviour.__name__, _constructor(behaviour))
+    module.init_libnvinfer_plugins = lambda *arguments: check_call(real.init_libnvinfer_plugins, arguments, {})
+    module.get_plugin_registry = lambda: Checked(IPluginRegistry())
+    return module
+
+
+def _constructor(behaviour):
+    def make(*arguments):
+        check_call(getattr(real, behaviour.__name__).__init__, arguments, {})
+        return Checked(behaviour(*map(unwrapped, arguments)))
+
+    return make
+
+
+class IPluginRegistry:
+    all_creators = ()
+
+    def load_library(self, path):
+        machine.plugin = path
+        return object()
+
+
+class Builder:
+    def __init__(self, logger):
+        self.num_DLA_cores = machine.dla_cores
+
+    def create_builder_config(self):
+        return Checked(IBuilderConfig())
+
+    def create_network(self, flags):
+        return Checked(INetworkDefinition(flags))
+
+    def create_optimization_profile(self):
+        return Checked(IOptimizationProfile())
+
+    def build_serialized_network(self, network, config):
+        machine.config, machine.network = config, network
+        config.progress_monitor.phase_start("Building engine", None, 1)
+        machine.during_build()
+        if not config.progress_monitor.step_complete("Building engine", 0):
+            return None
+        config.progress_monitor.phase_finish("Building engine")
+        if config.cache:
+            config.cache.entries.add(network.model.graph.name)
+        header = {"profiles": [each.bounds for each in config.profiles], "flags": [flag.name for flag in config.on]}
+        return MAGIC + json.dumps(header).encode() + b"\n" + network.model.SerializeToString()
+
+
+class IBuilderConfig:
+    builder_optimization_level, max_aux_streams, DLA_core = 3, -1, -1
+    cache = int8_calibrator = calibration_profile = None
+
+    def __init__(self):
+        self.on, self.profiles, self.previews = {real.BuilderFlag.TF32}, [], collections.defaultdict(bool)
+        self.limits, self.tactics = {}, 1 << int(real.TacticSource.JIT_CONVOLUTIONS)
+        self.profiling_verbosity = real.ProfilingVerbosity.LAYER_NAMES_ONLY
+        self.hardware_compatibility_level = real.HardwareCompatibilityLevel.NONE
+        self.default_device_type = real.DeviceType.GPU
+        if hasattr(real, "TilingOptimizationLevel"):
+            self.tiling_optimization_level = real.TilingOptimizationLevel.NONE
+        self.set_flag, self.clear_flag, self.get_flag = self.on.add, self.on.discard, self.on.__contains__
+        self.set_memory_pool_limit, self.get_memory_pool_limit = self.limits.__setitem__, self.limits.get
+        self.set_preview_feature, self.get_preview_feature = self.previews.__setitem__, self.previews.__getitem__
+
+    def get_tactic_sources(self):
+        return self.tactics
+
+    def set_tactic_sources(self, mask):
+        self.tactics = mask
+
+    def add_optimization_profile(self, profile):
+        self.profiles.append(profile)
+        return len(self.profiles) - 1
+
+    def set_calibration_profile(self, profile):
+        self.calibration_profile = profile
+
+    def create_timing_cache(self, data):
+        return Checked(ITimingCache(*(data.decode().split() or [machine.gpu])))
+
+    def set_timing_cache(self, cache, ignore_mismatch):
+        self.cache = cache
+        return ignore_mismatch or cache.gpu == machine.gpu
+
+    def get_timing_cache(self):
+        return Checked(self.cache)
+
+
+class ITimingCache:
+    def __init__(self, gpu, *entries):
+        self.gpu, self.entries = gpu, set(entries)
+
+    def combine(self, other, ignore_mismatch):
+        self.entries |= other.entries
+        return other.gpu == self.gpu
+
+    def serialize(self):
+        return " ".join([self.gpu, *sorted(self.entries)]).encode()
+
+
+class IOptimizationProfile:
+    def __init__(self):
+        self.bounds = {}
+
+    def set_shape(self, name, *bounds):
+        self.bounds[name] = bounds
+
+    set_shape_input = set_shape
+
+
+class INetworkDefinition:
+    def __init__(self, flags):
+        self.is_strong = bool(flags >> int(real.NetworkDefinitionCreationFlag.STRONGLY_TYPED) & 1)
+
+    def get_input(self, index):
+        return Checked(ITensor(self.signature.inputs[index]))
+
+    def get_layer(self, index):
+        return Checked(self.layers[index])
+
+
+class ITensor:
+    def __init__(self, spec):
+        self.name, self.is_shape_tensor, self.dtype = spec.name, spec.holds_shape, DTYPES[spec.dtype]
+        self.shape = [axis if isinstance(axis, int) else -1 for axis in spec.axes]
+
+
+class ILayer:
+    num_outputs, precision, output_type = 1, None, None
+
+    def __init__(self, name, output):
+        self.name, self.get_output = name, lambda index: Checked(ITensor(output))
+
+    def set_output_type(self, index, dtype):
+        self.output_type = dtype
+
+
+class OnnxParser:
+    def __init__(self, network, logger):
+        self.network, self.errors = network, []
+
+    def supports_operator(self, name):
+        return onnx.defs.has(name)
+
+    def parse_from_file(self, path):
+        network = self.network
+        network.model, network.signature = onnx.load(path), read_signature(load_model(path).model)
+        network.layers = [ILayer(node.name, network.signature.outputs[0]) for node in network.model.graph.node]
+        network.num_inputs, network.num_layers = len(network.signature.inputs), len(network.layers)
+        self.errors = [ParserError(node) for node in network.model.graph.node if node.domain]
+        self.num_errors = len(self.errors)
+        return not self.errors
+
+    def get_error(self, index):
+        return Checked(self.errors[index])
+
+
+class ParserError:
+    def __init__(self, node):
+        self.node_name, self.node_operator = lambda: node.name, lambda: node.op_type
+        self.desc = lambda: "Plugin not found, are the plugin name, version, and namespace correct?"
