@@ -20,7 +20,7 @@ from modelgym_cli.formats.manifest import Manifest, describe_plan, manifest_path
 from modelgym_cli.formats.rewrite_report import Measurements
 from modelgym_cli.graph.analysis.signature import read_signature
 from modelgym_cli.graph.io.loading import load_model
-from modelgym_cli.graph.io.saving import save_model, staged
+from modelgym_cli.graph.io.saving import save_model, temporary_onnx_file
 from modelgym_cli.graph.source import Source
 from modelgym_cli.rewriting.pipeline import rewrite
 from modelgym_cli.settings.builder import BuilderSettings
@@ -201,10 +201,10 @@ class TensorRTBuilder:
                 weak, report = prepare_weak(source, self.precision, profiles[0])
                 measurements = Measurements()
             else:
-                report, measurements = rewrite(source, self.precision, profile=profiles[0], forms=sdk.forms)
+                report, measurements = rewrite(source, self.precision, profile=profiles[0], forms=sdk.capabilities)
             if report.effective != self.precision.precision:
                 compiler.check_target(report.effective)
-            if report.quantization and (caveat := sdk.eight_bit_caveat(compiler.gpu)):
+            if report.quantization and (caveat := sdk.quantization_caveat(compiler.gpu)):
                 _log.warning("%s", caveat)
             if save_onnx:
                 save_model(source.model, save_onnx)
@@ -217,7 +217,7 @@ class TensorRTBuilder:
             is_fp32_network = report.effective == "fp32" and "Conv" in operators.values()
             if is_fp32_network and (caveat := sdk.fp32_convolution_caveat(compiler.gpu)):
                 _log.warning("%s", caveat)
-            with staged(source.model) as path:
+            with temporary_onnx_file(source.model) as path:
                 plan = compiler.compile(path, source.signature.inputs, profiles, operators, weak)
         return plan, Manifest(
             source=source_record,
@@ -230,7 +230,7 @@ class TensorRTBuilder:
             profiles=tuple(profiles),
             precision=report,
             measurements=measurements,
-            forms=sdk.forms,
+            forms=sdk.capabilities,
             meta=self.meta,
         )
 

@@ -6,12 +6,12 @@ from modelgym_cli.errors import InputError
 from modelgym_cli.formats.rewrite_report import KeptNode, PrecisionReport
 from modelgym_cli.formats.tables.reading import read_table
 from modelgym_cli.formats.tables.table import Table
-from modelgym_cli.graph.analysis.weight_layers import find_products
+from modelgym_cli.graph.analysis.weight_layers import find_weight_layers
 from modelgym_cli.graph.precision.mixed import matching_nodes
 from modelgym_cli.graph.source import Source
 from modelgym_cli.rewriting.calibration.ranges import measure_table
 from modelgym_cli.rewriting.pipeline import rewrite
-from modelgym_cli.rewriting.quantization import quantizable_products, table_scales
+from modelgym_cli.rewriting.quantization import quantizable_layers, table_scales
 from modelgym_cli.settings.precision import CalibrationMethod, Precision, PrecisionSettings
 from modelgym_cli.tensors.profiles import Profile
 from modelgym_cli.trt.builder.weak_typing import WeakTyping
@@ -42,13 +42,13 @@ def _table(source: Source, settings: PrecisionSettings, profile: Profile) -> Tab
     if settings.calib_table is not None:
         table = read_table(settings.calib_table)
         # For its refusal: TensorRT would build a float engine from a table that matches nothing.
-        table_scales(find_products(source.model), table.scales, settings.calib_table)
+        table_scales(find_weight_layers(source.model), table.scales, settings.calib_table)
         return table
     if settings.calib_data is None:
         raise InputError(
             "--precision int8 needs to know the activations' ranges.", "Add --calib-table or --calib-data."
         )
-    products = quantizable_products(source.model)
+    products = quantizable_layers(source.model)
     samples = source.reader(settings.data_options, profile).read(settings.calib_data)
     return measure_table(
         source.model,
@@ -56,5 +56,5 @@ def _table(source: Source, settings: PrecisionSettings, profile: Profile) -> Tab
         samples,
         products,
         settings.calib_method or CalibrationMethod.MSE,
-        spare_harmful=False,
+        skip_sensitive=False,
     )[0]

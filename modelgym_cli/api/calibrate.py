@@ -12,7 +12,7 @@ from modelgym_cli.graph.editing import QDQ
 from modelgym_cli.graph.repair.normalize import normalize
 from modelgym_cli.graph.source import Source
 from modelgym_cli.rewriting.calibration.ranges import measure_table
-from modelgym_cli.rewriting.quantization import quantizable_products
+from modelgym_cli.rewriting.quantization import quantizable_layers
 from modelgym_cli.settings.data import DataOptions, DataSource, data_files
 from modelgym_cli.settings.precision import CalibrationMethod
 from modelgym_cli.settings.shapes import ShapeSettings
@@ -66,13 +66,13 @@ def calibrate(
     feeds = source.reader(data_options or DataOptions(), shapes).read(data, samples)
     graph = source.model
     normalize(graph)
-    products = quantizable_products(graph)
+    products = quantizable_layers(graph)
     if not products or any(node.op_type in QDQ for node in graph.graph.all_nodes()):
         raise InputError(
             f"{model} is already quantized, or has no fp32 Conv, Gemm or MatMul weights.", "Calibrate the fp32 model."
         )
     table, left_out, runs = measure_table(
-        graph, source.signature, feeds, products, method, spare_harmful=not all_tensors
+        graph, source.signature, feeds, products, method, skip_sensitive=not all_tensors
     )
     with atomic_write(path) as file:
         file.write(table.to_cache())

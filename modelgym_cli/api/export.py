@@ -17,9 +17,7 @@ from modelgym_cli.tensors.profiles import DEFAULT_SEQ_LEN
 from modelgym_cli.tensors.signature import TensorSpec
 
 if TYPE_CHECKING:
-    import torch
-
-    from modelgym_cli.export.job import ExportJob
+    from modelgym_cli.export.job import ExportJob, TorchModule
     from modelgym_cli.export.tracing import Trace
 
 _log = logging.getLogger(__name__)
@@ -73,7 +71,7 @@ class OnnxExporter:
 
     def export(
         self,
-        model: "torch.nn.Module",
+        model: "TorchModule",
         output_path: StrPath = "model.onnx",
         input_shape: Sequence[int] | None = None,
         dummy_inputs: Any = None,

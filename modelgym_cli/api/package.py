@@ -14,7 +14,7 @@ from typing import Any
 from modelgym_cli.api.inspect.engines import describe_engine
 from modelgym_cli.errors import InputError, choices_hint
 from modelgym_cli.files.inputs import StrPath, sha256_of
-from modelgym_cli.files.outputs import atomic_write, check_outputs, exclusive, write_error
+from modelgym_cli.files.outputs import atomic_write, check_outputs, folder_lock, write_error
 from modelgym_cli.formats.manifest import Manifest, as_text
 from modelgym_cli.tensors.profiles import Profile
 from modelgym_cli.tensors.signature import TensorSpec
@@ -60,7 +60,7 @@ def package(engine: StrPath, triton: StrPath, *, name: str | None = None, config
     check_outputs([file := folder / "config.pbtxt"], [path])
     if maker_of(plan) == "rtx":
         _log.warning("This is a TensorRT-RTX engine. Triton loads only engines from its own TensorRT version.")
-    with exclusive(folder):
+    with folder_lock(folder):
         old = file.read_bytes() if file.exists() else None
         choice = "replace" if old is None else config.lower() if config else None
         if choice is None and header.encode() not in (old or b""):

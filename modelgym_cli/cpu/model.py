@@ -1,37 +1,45 @@
 """Runs a graph of any float type on the CPU."""
 
-from typing import Self
+from collections.abc import Mapping
+from typing import Any, Self
 
-import numpy as np
 import onnx_ir as ir
 
-from modelgym_cli.cpu.session import Reference
+from modelgym_cli.cpu.session import CpuSession
 from modelgym_cli.graph.analysis.signature import read_signature
 from modelgym_cli.graph.editing import HALF_TYPES
-from modelgym_cli.graph.io.saving import staged
+from modelgym_cli.graph.io.saving import temporary_onnx_file
 from modelgym_cli.graph.precision.retype import simulate_rounding, to_fp32
-from modelgym_cli.tensors.feeds import Feed
+from modelgym_cli.tensors.feeds import Feed, cast_feed
+from modelgym_cli.tensors.profiles import Profile
 
 
 class CpuModel:
-    """Both constructors use up the model that they are given."""
+    """A `Runner` for a graph in memory, on ONNX Runtime.
+
+    `exact` and `rounded` change the model that they are given. Pass a clone of one that is needed again.
+    """
 
     def __init__(self, model: ir.Model) -> None:
-        self._dtypes = {spec.name: spec.dtype for spec in read_signature(model).inputs}
-        with staged(model) as path:
-            self._reference = Reference(path)
+        signature = read_signature(model)
+        self.inputs = signature.inputs
+        self.outputs = signature.outputs
+        self.profiles: tuple[Profile, ...] = ()
+        with temporary_onnx_file(model) as path:
+            self._session = CpuSession(path)
 
     @classmethod
     def exact(cls, model: ir.Model) -> Self:
-        """What the graph means: 16-bit arithmetic is done in fp32."""
+        """Run the graph with its 16-bit arithmetic done in fp32, which gives the reference result."""
         to_fp32(model, HALF_TYPES)
         return cls(model)
 
     @classmethod
     def rounded(cls, model: ir.Model) -> Self:
-        """What a machine with the graph's types would give. Its types must have been inferred."""
+        """Run the graph with each node's output rounded to its type, as a GPU would. Types must have been inferred."""
         simulate_rounding(model)
         return cls(model)
 
-    def run(self, feed: Feed) -> Feed:
-        return self._reference.run({name: np.asarray(feed[name], dtype) for name, dtype in self._dtypes.items()})
+    def run(self, feed: Mapping[str, Any], *, poison_outputs: bool = False) -> Feed:
+        """Run the graph once. ONNX Runtime reuses no output buffer, so `poison_outputs` changes nothing."""
+        return self._session.run(cast_feed(feed, self.inputs))

@@ -13,7 +13,7 @@ _FATAL_ONLY = 4
 _CUDA = "CUDAExecutionProvider"
 
 
-class Reference:
+class CpuSession:
     """A graph run exactly as it is written."""
 
     def __init__(self, path: Path) -> None:

@@ -6,10 +6,10 @@ from pathlib import Path
 
 import numpy as np
 
-from modelgym_cli.data.batching import filled
 from modelgym_cli.data.processor import Processor, read_settings
 from modelgym_cli.errors import InputError, first_line, require
 from modelgym_cli.settings.shapes import AxisRange
+from modelgym_cli.tensors.batching import fill_batch
 from modelgym_cli.tensors.feeds import Array, Feed
 from modelgym_cli.tensors.signature import Signature
 
@@ -34,14 +34,14 @@ def audio_batches(
             padding = (0, max(0, (lengths.min if lengths else 0) - len(samples)))
             masks = {each.name: np.pad(np.ones(len(samples), np.int64), padding) for each in signature.inputs[1:]}
             feed = {spec.name: np.pad(samples, padding), **masks}
-            yield filled({name: array[None] for name, array in feed.items()}, batch)
+            yield fill_batch({name: array[None] for name, array in feed.items()}, batch)
         return
     transformers = require("transformers", "export", "Making spectrograms")
     extractor = transformers.AutoFeatureExtractor.from_pretrained(config.parent)
     for path in paths:
         features = extractor(_read_wav(path, rate), sampling_rate=rate, return_tensors="np")
         feed = {each.name: features[each.name] for each in signature.inputs[1:] if each.name in features}
-        yield filled({spec.name: features[extractor.model_input_names[0]], **feed}, batch)
+        yield fill_batch({spec.name: features[extractor.model_input_names[0]], **feed}, batch)
 
 
 def _read_wav(path: Path, rate: int) -> Array:

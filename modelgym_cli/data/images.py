@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from modelgym_cli.data.batching import chunks, filled
 from modelgym_cli.data.processor import Processor, read_settings
 from modelgym_cli.errors import InputError, first_line, listing, require
 from modelgym_cli.settings.data import DataOptions
 from modelgym_cli.settings.shapes import AxisRange
+from modelgym_cli.tensors.batching import chunks, fill_batch
 from modelgym_cli.tensors.feeds import Array, Feed
 from modelgym_cli.tensors.signature import Signature
 
@@ -48,7 +48,7 @@ def image_batches(
     )
     for group in chunks(paths, batch.opt):
         pixels = _normalized(np.stack([_pixels(path, channels, width, height, settings) for path in group]), settings)
-        yield filled({spec.name: pixels if channels_last else pixels.transpose(0, 3, 1, 2)}, batch)
+        yield fill_batch({spec.name: pixels if channels_last else pixels.transpose(0, 3, 1, 2)}, batch)
 
 
 def _dynamic_size(axis: str, ranges: Mapping[str, AxisRange]) -> int:

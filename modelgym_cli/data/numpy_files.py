@@ -12,10 +12,10 @@ from typing import IO
 
 import numpy as np
 
-from modelgym_cli.data.batching import filled
 from modelgym_cli.errors import InputError, first_line, listing
 from modelgym_cli.files.outputs import atomic_write
 from modelgym_cli.settings.shapes import AxisRange
+from modelgym_cli.tensors.batching import fill_batch
 from modelgym_cli.tensors.feeds import Array, Feed
 from modelgym_cli.tensors.signature import TensorSpec
 
@@ -101,11 +101,11 @@ def _batches(
         for _ in range(rows):
             yield {name: stream.take(1)[0] for name, stream in streams.items()}
     elif extra_axes == {-1} and batch:
-        yield filled({name: stream.take()[None] for name, stream in streams.items()}, batch)
+        yield fill_batch({name: stream.take()[None] for name, stream in streams.items()}, batch)
     elif extra_axes == {0} and batch and rows is not None:
         step = max(1, rows if rows <= batch.max else batch.opt)
         for _ in range(0, rows, step):
-            yield filled({name: stream.take(step) for name, stream in streams.items()}, batch)
+            yield fill_batch({name: stream.take(step) for name, stream in streams.items()}, batch)
     else:
         yield {name: stream.take() for name, stream in streams.items()}
 

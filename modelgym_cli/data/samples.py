@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 from modelgym_cli.data.audio import AUDIO_SUFFIXES, audio_batches
-from modelgym_cli.data.batching import CPU_BATCH, batch_range, first_rows
 from modelgym_cli.data.images import IMAGE_SUFFIXES, image_batches
 from modelgym_cli.data.numpy_files import NPY_MAGIC, read_arrays
 from modelgym_cli.data.processor import Processor
@@ -20,6 +19,7 @@ from modelgym_cli.errors import InputError, listing
 from modelgym_cli.files.inputs import read_head
 from modelgym_cli.settings.data import DataOptions, DataSource
 from modelgym_cli.settings.shapes import AxisRange
+from modelgym_cli.tensors.batching import CPU_BATCH, batch_range, first_rows
 from modelgym_cli.tensors.feeds import Feed, conform
 from modelgym_cli.tensors.signature import Signature
 

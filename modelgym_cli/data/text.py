@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from modelgym_cli.data.batching import chunks, filled
 from modelgym_cli.data.processor import Processor, read_settings
 from modelgym_cli.data.text_records import Record
 from modelgym_cli.errors import InputError, first_line, listing, require
 from modelgym_cli.settings.shapes import AxisRange
+from modelgym_cli.tensors.batching import chunks, fill_batch
 from modelgym_cli.tensors.feeds import Feed
 from modelgym_cli.tensors.profiles import axis_roles
 from modelgym_cli.tensors.signature import Signature, TensorSpec
@@ -52,7 +52,7 @@ def tokenized(
         }
         for cache in caches:
             feed[cache.name] = np.zeros([len(group), *(a if isinstance(a, int) else 0 for a in cache.axes[1:])])
-        yield filled(feed, batch)
+        yield fill_batch(feed, batch)
 
 
 def _field_for(spec: TensorSpec) -> str | None:

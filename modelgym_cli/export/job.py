@@ -19,6 +19,9 @@ Axes = dict[str, dict[int, str]]
 # Networks halve an image five times, and many take only sizes that allow it.
 IMAGE_STEP = 32
 
+# Lets code outside this folder name the type without importing PyTorch.
+TorchModule = torch.nn.Module
+
 
 @dataclass(frozen=True)
 class ExportJob:

@@ -9,12 +9,12 @@ import numpy as np
 import onnx_ir as ir
 import torch
 
-from modelgym_cli.cpu.session import Reference
+from modelgym_cli.cpu.session import CpuSession
 from modelgym_cli.data.synthetic import generate
 from modelgym_cli.errors import CheckFailedError, InputError, first_line
 from modelgym_cli.export.job import IMAGE_STEP, ExportJob
 from modelgym_cli.graph.checking import infer_shapes
-from modelgym_cli.graph.io.saving import staged
+from modelgym_cli.graph.io.saving import temporary_onnx_file
 from modelgym_cli.metrics.tensor_error import ErrorTally
 from modelgym_cli.settings.shapes import Shape
 from modelgym_cli.tensors.feeds import Feed
@@ -33,8 +33,8 @@ def check_parity(
 ) -> tuple[float, dict[str, AxisLimit]]:
     """Returns the worst error, and the limits with the least sequence length that really works."""
     signature = job.signature(model)
-    with staged(model) as path:
-        reference = Reference(path)
+    with temporary_onnx_file(model) as path:
+        reference = CpuSession(path)
     limits = dict(limits)
     traced = {
         axis: job.examples[spec.name].shape[index]
@@ -112,7 +112,7 @@ def _working_sizes(
     return replace(limit, min=min(size, traced[axis]))
 
 
-def _warn_of_odd_sizes(job: ExportJob, signature: Signature, reference: Reference, sizes: Mapping[str, int]) -> None:
+def _warn_of_odd_sizes(job: ExportJob, signature: Signature, reference: CpuSession, sizes: Mapping[str, int]) -> None:
     """A model may pad such an image behind a branch, which a trace cannot follow."""
     feed = _feed(signature, {axis: size + 5 * (axis in _IMAGE_AXES) for axis, size in sizes.items()})
     tally = ErrorTally("")

@@ -16,7 +16,7 @@ from modelgym_cli.errors import InputError, MgymError, ToolError, first_line
 from modelgym_cli.export.axes import name_axes, settle_axes
 from modelgym_cli.export.job import ExportJob
 from modelgym_cli.export.tidy import tidy
-from modelgym_cli.graph.checking import first_fault, infer_shapes
+from modelgym_cli.graph.checking import checker_error, infer_shapes
 from modelgym_cli.graph.editing import opset_of
 from modelgym_cli.graph.repair.opset import OpsetError, convert_opset
 from modelgym_cli.tensors.signature import AxisLimit
@@ -85,7 +85,7 @@ def trace(job: ExportJob, opset: int | None, dynamic_batch: bool, dynamic_seq: b
     tidy(model)
     _set_opset(model, opset)
     infer_shapes(model)
-    if fault := first_fault(model):
+    if fault := checker_error(model):
         raise ToolError(f"The exported graph fails the ONNX checker: {fault}", "Try another --opset.")
     return Trace(model, limits, _used_weights(program, job.missing_weights))
 

@@ -66,7 +66,7 @@ def is_plan(path: Path) -> bool:
         return False
 
 
-def refuse_impostor(path: Path, head: bytes, expected: str) -> None:
+def refuse_wrong_file_type(path: Path, head: bytes, expected: str) -> None:
     """Name the files that most often turn up in a model's place."""
     start = head.lstrip().lower()
     for magic, kind, hint in _IMPOSTORS:

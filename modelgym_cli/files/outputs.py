@@ -114,7 +114,7 @@ def _opened(path: Path) -> Iterator[int]:
 
 
 @contextmanager
-def exclusive(folder: Path, if_taken: str | None = None) -> Iterator[None]:
+def folder_lock(folder: Path, if_taken: str | None = None) -> Iterator[None]:
     """One process at a time in this folder. Another waits, or with `if_taken` is refused in those words."""
     try:
         folder.mkdir(parents=True, exist_ok=True)

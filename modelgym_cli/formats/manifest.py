@@ -12,8 +12,8 @@ from typing import Any, Self
 
 from modelgym_cli.errors import InputError
 from modelgym_cli.files.inputs import sha256_of
-from modelgym_cli.files.outputs import drafted, exclusive
-from modelgym_cli.formats.rewrite_report import Measurements, PrecisionReport, SdkForms
+from modelgym_cli.files.outputs import drafted, folder_lock
+from modelgym_cli.formats.rewrite_report import Measurements, PrecisionReport, SdkCapabilities
 from modelgym_cli.settings.precision import PrecisionSettings
 from modelgym_cli.tensors.profiles import Profile, profile_from_json, profile_to_json
 from modelgym_cli.tensors.signature import TensorSpec
@@ -39,7 +39,7 @@ class Manifest:
     profiles: tuple[Profile, ...]
     precision: PrecisionReport
     measurements: Measurements
-    forms: SdkForms
+    forms: SdkCapabilities
     meta: Mapping[str, str] = field(default_factory=dict)
     mgym_version: str = __version__
     fingerprint: str | None = None
@@ -87,7 +87,7 @@ class Manifest:
             profiles=tuple(map(profile_from_json, record["profiles"])),
             precision=PrecisionReport.from_json(record["precision"]),
             measurements=Measurements.from_json(record["measurements"]),
-            forms=SdkForms(**record["forms"]),
+            forms=SdkCapabilities(**record["forms"]),
             fingerprint=record["fingerprint"],
             meta=record["meta"],
             mgym_version=record["mgym_version"],
@@ -117,7 +117,7 @@ def save_engine(path: Path, plan: memoryview, manifest: Manifest) -> None:
         engine_file.flush()
         os.fsync(engine_file.fileno())
         manifest_file.write(as_text(manifest).encode())
-        with exclusive(path.parent):
+        with folder_lock(path.parent):
             if _pending_manifest(path):
                 pending.replace(manifest_path(path))
             publish_manifest()

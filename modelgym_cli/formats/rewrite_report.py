@@ -27,7 +27,7 @@ class Measurements:
 
 
 @dataclass(frozen=True)
-class SdkForms:
+class SdkCapabilities:
     """The forms that an SDK runs correctly. The defaults are those that NVIDIA documents."""
 
     int8_conv: bool = True
@@ -38,7 +38,7 @@ class SdkForms:
 
 
 @dataclass(frozen=True)
-class FloatProduct:
+class FloatLayer:
     """A weight product that computes in float in an 8-bit build."""
 
     name: str
@@ -57,11 +57,11 @@ class QuantizationReport:
     """Their share of all weight products' multiply-adds, at the profile's opt shape."""
     weights_only_share: float
     smoothed: int
-    left: tuple[FloatProduct, ...]
+    left: tuple[FloatLayer, ...]
 
     @classmethod
     def from_json(cls, record: Mapping[str, Any]) -> Self:
-        return cls(**{**record, "left": tuple(FloatProduct(**each) for each in record["left"])})
+        return cls(**{**record, "left": tuple(FloatLayer(**each) for each in record["left"])})
 
 
 @dataclass(frozen=True)

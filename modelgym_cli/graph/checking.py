@@ -17,7 +17,7 @@ def infer_shapes(model: ir.Model) -> None:
             output.shape = shape
 
 
-def first_fault(model: ir.Model) -> str | None:
+def checker_error(model: ir.Model) -> str | None:
     """What the full checker objects to, if anything."""
     # The checker insists on a shape for each output, which no runtime needs.
     shapeless = [output for output in model.graph.outputs if output.shape is None]

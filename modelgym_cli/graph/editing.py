@@ -17,7 +17,7 @@ MOVES_VALUES = frozenset(
         *("Reshape", "Slice", "SpaceToDepth", "Split", "Squeeze", "Tile", "Transpose", "Unsqueeze"),
     }
 )
-PRODUCTS = frozenset({"Conv", "ConvTranspose", "Einsum", "Gemm", "MatMul"})
+MATMULS_AND_CONVS = frozenset({"Conv", "ConvTranspose", "Einsum", "Gemm", "MatMul"})
 READS_SHAPE_ONLY = frozenset({"Shape", "Size"})
 QDQ = frozenset({"QuantizeLinear", "DequantizeLinear"})
 

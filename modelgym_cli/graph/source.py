@@ -1,12 +1,11 @@
 """A model file opened for work, with what its export recorded."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Self
 
 import onnx_ir as ir
 
-from modelgym_cli.data.batching import CPU_BATCH
 from modelgym_cli.data.processor import Processor
 from modelgym_cli.data.samples import SampleReader
 from modelgym_cli.files.inputs import StrPath
@@ -16,6 +15,7 @@ from modelgym_cli.graph.io.loading import load_model
 from modelgym_cli.graph.repair.normalize import normalize
 from modelgym_cli.settings.data import DataOptions
 from modelgym_cli.settings.shapes import AxisRange, ShapeSettings
+from modelgym_cli.tensors.batching import CPU_BATCH
 from modelgym_cli.tensors.profiles import Profile, axis_ranges, known_ranges
 from modelgym_cli.tensors.signature import Signature
 
@@ -37,6 +37,10 @@ class Source:
             # The graph has not been checked yet. If it is at fault, this says how.
             normalize(loaded.model)
             raise
+
+    def clone(self) -> Self:
+        """Return a copy that can be rewritten while this one stays as it is. The two share their lazy weights."""
+        return replace(self, model=self.model.clone())
 
     def processor(self, options: DataOptions) -> Processor:
         recorded = ExportMetadata.from_properties(self.model.metadata_props)

@@ -16,29 +16,34 @@ from modelgym_cli.formats.rewrite_report import (
     Measurements,
     PrecisionReport,
     QuantizationReport,
-    SdkForms,
+    SdkCapabilities,
     SpeedRewrite,
 )
 from modelgym_cli.formats.tables.reading import read_table
 from modelgym_cli.graph.analysis.attention import find_attention
 from modelgym_cli.graph.analysis.signature import read_signature
-from modelgym_cli.graph.analysis.weight_layers import RANGE_NAME, Product, find_products
-from modelgym_cli.graph.checking import first_fault
+from modelgym_cli.graph.analysis.weight_layers import CALIBRATION_NAME, WeightLayer, find_weight_layers
+from modelgym_cli.graph.checking import checker_error
 from modelgym_cli.graph.editing import all_values, inputs_of, opset_of
 from modelgym_cli.graph.precision.batchnorm import fold_batch_norms
 from modelgym_cli.graph.precision.cast import float_slots
-from modelgym_cli.graph.precision.foreign_qdq import legalize_qdq, unsound_products
+from modelgym_cli.graph.precision.foreign_qdq import legalize_qdq, unsupported_qdq_layers
 from modelgym_cli.graph.precision.mixed import convert_floats, matching_nodes
 from modelgym_cli.graph.precision.qdq import FP8, INT8
 from modelgym_cli.graph.precision.retype import to_fp32, widen_inside
-from modelgym_cli.graph.precision.summary import count_float_types, effective_precision, own_precision, own_quantization
+from modelgym_cli.graph.precision.summary import (
+    count_float_types,
+    effective_precision,
+    source_precision,
+    source_quantization,
+)
 from modelgym_cli.graph.repair.normalize import has_unknown_operators, normalize, remove_unused
 from modelgym_cli.graph.repair.opset import OpsetError, convert_opset
 from modelgym_cli.graph.source import Source
 from modelgym_cli.graph.speed.pipeline import optimize, prepare
 from modelgym_cli.rewriting.calibration.observe import observe
-from modelgym_cli.rewriting.calibration.ranges import measure_ranges, product_work
-from modelgym_cli.rewriting.quantization import QuantizationPlan, Scheme, quantizable_products, table_scales
+from modelgym_cli.rewriting.calibration.ranges import count_macs, measure_ranges
+from modelgym_cli.rewriting.quantization import QuantizationPlan, QuantizationScheme, quantizable_layers, table_scales
 from modelgym_cli.settings.precision import CalibrationMethod, Precision, PrecisionSettings
 from modelgym_cli.tensors.feeds import Feed
 from modelgym_cli.tensors.profiles import Profile
@@ -58,7 +63,7 @@ def rewrite(
     settings: PrecisionSettings,
     *,
     profile: Profile | None = None,
-    forms: SdkForms | None = None,
+    forms: SdkCapabilities | None = None,
     measured: Measurements | None = None,
 ) -> tuple[PrecisionReport, Measurements]:
     """Rewrite `source.model` in place.
@@ -66,7 +71,7 @@ def rewrite(
     `forms` is what the target SDK runs correctly. `measured` repeats an earlier rewrite in place of
     reading its table and data again.
     """
-    return _Rewrite(source, settings, profile, forms or SdkForms(), measured).run()
+    return _Rewrite(source, settings, profile, forms or SdkCapabilities(), measured).run()
 
 
 class _Rewrite:
@@ -75,7 +80,7 @@ class _Rewrite:
         source: Source,
         settings: PrecisionSettings,
         profile: Profile | None,
-        forms: SdkForms,
+        forms: SdkCapabilities,
         measured: Measurements | None,
     ) -> None:
         self._source, self._model = source, source.model
@@ -92,7 +97,7 @@ class _Rewrite:
             prepare(model)
         globs = matching_nodes(model, self._settings.keep_fp32)
         keep = {node.name or "": f"--keep-fp32 {glob}" for node, glob in globs.items()}
-        own = own_precision(model)
+        own = source_precision(model)
         quantization = None
         if precision.is_quantized and own != "Q/DQ":
             quantization = self._quantize(keep, own)
@@ -101,11 +106,11 @@ class _Rewrite:
         else:
             self._leave_types(own)
             self._optimize(keep, {})
-            quantization = own_quantization(model)
+            quantization = source_quantization(model)
         remove_unused(model)
         if [value.name for value in model.graph.outputs] != [spec.name for spec in self._source.signature.outputs]:
             raise ToolError("mgym's rewritten graph has other outputs than the model.", _OUR_FAULT)
-        if not has_unknown_operators(model) and (fault := first_fault(model)):
+        if not has_unknown_operators(model) and (fault := checker_error(model)):
             raise ToolError(f"mgym's rewritten graph fails the ONNX checker: {fault}", _OUR_FAULT)
         for note in self._notes:
             _log.warning("%s", note)
@@ -124,7 +129,7 @@ class _Rewrite:
     def _measure_peaks(self) -> Mapping[str, float]:
         if self._settings.calib_data is None:
             return {}
-        return observe(self._model, self._source.signature, self._samples()).remarkable_peaks()
+        return observe(self._model, self._source.signature, self._samples()).extreme_amax()
 
     def _optimize(self, keep: Iterable[str], peaks: Mapping[str, float]) -> None:
         """Nodes that may need fp32 stay as the file has them, so that what was measured still applies."""
@@ -156,7 +161,9 @@ class _Rewrite:
 
     def _quantize(self, keep: Mapping[str, str], own: str | None) -> QuantizationReport:
         model, settings = self._model, self._settings
-        scheme = Scheme(INT8 if settings.precision == Precision.INT8 else FP8, self._forms, settings.weights_only)
+        scheme = QuantizationScheme(
+            INT8 if settings.precision == Precision.INT8 else FP8, self._forms, settings.weights_only
+        )
         if self._measured is None and not settings.has_ranges:
             raise InputError(
                 f"--precision {settings.precision} needs to know the activations' ranges.",
@@ -167,17 +174,17 @@ class _Rewrite:
         if opset_of(model) < _QDQ_OPSET:
             convert_opset(model, _QDQ_OPSET)
             normalize(model)
-        products = quantizable_products(model)
+        products = quantizable_layers(model)
         if not products:
             raise InputError("The model has no Conv, Gemm or MatMul weights to quantize.", "Use --precision fp16.")
         is_repeat = self._measured is not None
         self._measured = measured = self._measured or self._measure(products, scheme, keep)
         for product in products:
-            product.node.meta[RANGE_NAME] = product.tensor
+            product.node.meta[CALIBRATION_NAME] = product.tensor
         self._optimize(keep, measured.peaks)
-        products = find_products(model)
+        products = find_weight_layers(model)
         # A repeated rewrite has no use for the shares, which cost a run of the model.
-        work = product_work(model, products, None) if is_repeat else self._work(products)
+        work = count_macs(model, products, None) if is_repeat else self._work(products)
         with progress.task(f"Converting the graph to {settings.precision}"):
             plan = QuantizationPlan(products, scheme, measured)
             self._kept = convert_floats(model, _FP16, keep=keep, peaks=measured.peaks)
@@ -185,13 +192,15 @@ class _Rewrite:
         self._notes += warnings
         return report
 
-    def _measure(self, products: list[Product], scheme: Scheme, keep: Mapping[str, str]) -> Measurements:
+    def _measure(
+        self, products: list[WeightLayer], scheme: QuantizationScheme, keep: Mapping[str, str]
+    ) -> Measurements:
         settings = self._settings
         if settings.calib_table is not None:
             table = read_table(settings.calib_table)
             scales = table_scales(products, table.scales, settings.calib_table)
             return Measurements({**table.large_ranges(), **self._measure_peaks()}, scales)
-        eligible = [product for product in products if not scheme.obstacle(product) and product.name not in keep]
+        eligible = [product for product in products if not scheme.skip_reason(product) and product.name not in keep]
         if not eligible:
             return Measurements(self._measure_peaks())
         # FP8 keeps its accuracy over a wide range, so clipping could only cost.
@@ -201,16 +210,16 @@ class _Rewrite:
         signature = self._source.signature
         return measure_ranges(self._model, signature, self._samples(), eligible, method, scheme.storage, smooth=True)[0]
 
-    def _work(self, products: list[Product]) -> Mapping[str, int]:
+    def _work(self, products: list[WeightLayer]) -> Mapping[str, int]:
         if self._profile is not None:
             signature = read_signature(self._model)
             shapes = {name: bounds.opt for name, bounds in self._profile.items()}
             try:
-                return product_work(self._model, products, generate(signature, shapes, np.random.default_rng(0)))
+                return count_macs(self._model, products, generate(signature, shapes, np.random.default_rng(0)))
             except MgymError as error:
                 _log.debug("%s", error.message)
                 self._notes.append("The model cannot run on the CPU, so shares of the work go by weight size.")
-        return product_work(self._model, products, None)
+        return count_macs(self._model, products, None)
 
     def _leave_types(self, own: str | None) -> None:
         settings = self._settings
@@ -226,7 +235,7 @@ class _Rewrite:
             "--weights-only": settings.weights_only,
         }
         self._notes += [f"{flag} has no effect, since no node is converted." for flag, given in flags.items() if given]
-        for form, names in unsound_products(self._model, self._forms).items():
+        for form, names in unsupported_qdq_layers(self._model, self._forms).items():
             self._notes.append(
                 f"This SDK is known to fail or give wrong results for {form}, which the file has in "
                 f"{listing(names[:3])}. Run mgym verify, or let mgym quantize the float model."

@@ -8,11 +8,11 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from modelgym_cli.errors import InputError, listing
-from modelgym_cli.formats.rewrite_report import FloatProduct, Measurements, QuantizationReport, SdkForms
+from modelgym_cli.formats.rewrite_report import FloatLayer, Measurements, QuantizationReport, SdkCapabilities
 from modelgym_cli.formats.tables.table import INT8_MAX
 from modelgym_cli.graph.analysis.weight_layers import (
-    Product,
-    find_products,
+    WeightLayer,
+    find_weight_layers,
     fold_weight_transposes,
     residual_inputs,
     scale_for,
@@ -31,16 +31,16 @@ _SMALLEST_SCALE, _LARGEST_RANGE = 2.0**-20, 65504
 
 
 @dataclass(frozen=True)
-class Scheme:
+class QuantizationScheme:
     storage: ir.DataType
-    forms: SdkForms
+    forms: SdkCapabilities
     weights_only: bool = False
 
     @property
     def label(self) -> str:
         return "int8" if self.storage == INT8 else "fp8"
 
-    def obstacle(self, product: Product) -> str | None:
+    def skip_reason(self, product: WeightLayer) -> str | None:
         """Why this product's activation cannot be in 8 bits, whatever its range."""
         if self.weights_only:
             return "--weights-only"
@@ -58,27 +58,27 @@ class Scheme:
         return amax if amax / LARGEST[self.storage] >= _SMALLEST_SCALE and amax <= _LARGEST_RANGE else None
 
 
-def _suits_fp8(product: Product) -> bool:
+def _suits_fp8(product: WeightLayer) -> bool:
     is_plain = product.node.op_type == "Conv" and product.node.attributes.get_int("group", 1) == 1
     return is_plain and not any(size % 16 for size in product.weight.shape.numpy()[:2])
 
 
-def quantizable_products(model: ir.Model) -> list[Product]:
+def quantizable_layers(model: ir.Model) -> list[WeightLayer]:
     """Folds away what would hide a weight or stand between a convolution and its residual Add."""
     fold_batch_norms(model)
     fold_weight_transposes(model)
     remove_unused(model)
-    return find_products(model)
+    return find_weight_layers(model)
 
 
-def needed_scales(products: Sequence[Product], table: Mapping[str, float]) -> dict[str, float | None]:
+def needed_scales(products: Sequence[WeightLayer], table: Mapping[str, float]) -> dict[str, float | None]:
     """The table's scale for each tensor that would be quantized. None where it has none."""
     values = [product.activation for product in products]
     values += [inputs_of(node)[slot] for node, slot in residual_inputs(products)]
     return {value.name or "": scale_for(value, table) for value in values}
 
 
-def table_scales(products: Sequence[Product], table: Mapping[str, float], path: object) -> dict[str, float]:
+def table_scales(products: Sequence[WeightLayer], table: Mapping[str, float], path: object) -> dict[str, float]:
     needed = needed_scales(products, table)
     # The manifest is strict JSON, and 0 marks an unusable scale as well as infinity does.
     found = {name: scale if math.isfinite(scale) else 0.0 for name, scale in needed.items() if scale is not None}
@@ -95,7 +95,7 @@ def table_scales(products: Sequence[Product], table: Mapping[str, float], path: 
 class QuantizationPlan:
     """Made on the fp32 graph, whose tensor names the ranges refer to, and applied once its types are set."""
 
-    def __init__(self, products: Sequence[Product], scheme: Scheme, measured: Measurements) -> None:
+    def __init__(self, products: Sequence[WeightLayer], scheme: QuantizationScheme, measured: Measurements) -> None:
         self._products, self._scheme, self._measured = products, scheme, measured
         self._tensors = {product: product.tensor for product in products}
         self._skip_names = {(node, slot): inputs_of(node)[slot].name or "" for node, slot in residual_inputs(products)}
@@ -109,11 +109,11 @@ class QuantizationPlan:
             amax, reason = self._activation_range(product, kept)
             # Only the INT8 form of a weights-only convolution is known to be right.
             stores = product.name not in kept and (scheme.storage == INT8 or not product.is_convolution)
-            weights_only = stores and scheme.obstacle(product) is not None
+            weights_only = stores and scheme.skip_reason(product) is not None
             if amax is not None or weights_only:
                 placements.append(self._placement(product, amax))
             if reason:
-                left.append(FloatProduct(product.name, product.node.op_type, weights_only, reason))
+                left.append(FloatLayer(product.name, product.node.op_type, weights_only, reason))
         if not placements:
             reasons = listing(f"{count}: {reason}" for reason, count in Counter(each.reason for each in left).items())
             raise InputError(
@@ -143,11 +143,11 @@ class QuantizationPlan:
         )
         return report, self._warnings(left, share([each.name for each in left if each.reason == NO_RANGE]), report)
 
-    def _activation_range(self, product: Product, kept: Mapping[str, str]) -> tuple[float | None, str | None]:
+    def _activation_range(self, product: WeightLayer, kept: Mapping[str, str]) -> tuple[float | None, str | None]:
         tensor, measured = self._tensors[product], self._measured
         if product.name in kept:
             return None, f"kept in fp32: {kept[product.name]}"
-        if obstacle := self._scheme.obstacle(product):
+        if obstacle := self._scheme.skip_reason(product):
             return None, obstacle
         if tensor in measured.harmful:
             return None, "rounding its input was measured to hurt the outputs"
@@ -162,7 +162,7 @@ class QuantizationPlan:
             return None
         return self._scheme.usable(measured.scales.get(tensor))
 
-    def _placement(self, product: Product, amax: float | None) -> Placement:
+    def _placement(self, product: WeightLayer, amax: float | None) -> Placement:
         smoothing = None if amax is None else self._measured.smoothing.get(self._tensors[product])
         if self._scheme.storage != INT8:
             return Placement(product, amax, per_channel=False)
@@ -171,7 +171,7 @@ class QuantizationPlan:
         movable = product.is_linear and product.node.attributes.get_float("beta", 1.0) == 1
         return Placement(product, amax, per_channel=movable, scale_after=movable, smoothing=smoothing)
 
-    def _warnings(self, left: Sequence[FloatProduct], uncovered: float, report: QuantizationReport) -> list[str]:
+    def _warnings(self, left: Sequence[FloatLayer], uncovered: float, report: QuantizationReport) -> list[str]:
         warnings = []
         if lacking := [each for each in left if each.reason.startswith("this SDK")]:
             outcome = "store 8-bit weights but compute in fp16" if lacking[0].weights_quantized else "stay in fp16"

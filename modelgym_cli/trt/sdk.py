@@ -15,7 +15,7 @@ from modelgym_cli.errors import (
     first_line,
     install_command,
 )
-from modelgym_cli.formats.rewrite_report import SdkForms
+from modelgym_cli.formats.rewrite_report import SdkCapabilities
 from modelgym_cli.trt.cuda import Gpu, find_gpu
 
 SDK_MODULES = {"tensorrt": "tensorrt", "rtx": "tensorrt_rtx"}
@@ -72,7 +72,7 @@ class Sdk:
         return self.name != "rtx"
 
     @property
-    def lacking_settings(self) -> dict[str, str]:
+    def unsupported_settings(self) -> dict[str, str]:
         """The builder settings that it cannot follow, each with the alternative."""
         lacking = {}
         if not self.has_weak_typing:
@@ -88,7 +88,7 @@ class Sdk:
         return lacking
 
     @property
-    def idle_settings(self) -> dict[str, str]:
+    def ignored_settings(self) -> dict[str, str]:
         """The builder settings that cannot change its engines, each with the reason."""
         return {"timing_cache": f"{self} times no kernels when it builds"} if self.name == "rtx" else {}
 
@@ -112,19 +112,19 @@ class Sdk:
         return frozenset({"NonMaxSuppression", "NonZero"} if self.name == "rtx" else ())
 
     @property
-    def forms(self) -> SdkForms:
+    def capabilities(self) -> SdkCapabilities:
         """On an H100, RTX 1.4 and 1.6 give inf for fp16 per-channel scales and garbage for FP8 Conv.
 
         They cannot build INT8 Conv. 1.7 can, and is not known to have mended the other two. None builds a
         bf16 ConvTranspose.
         """
         if self.name != "rtx":
-            return SdkForms()
-        return SdkForms(
+            return SdkCapabilities()
+        return SdkCapabilities(
             int8_conv=self.release >= (1, 7), fp8_conv=False, per_channel_matmul=False, bf16_conv_transpose=False
         )
 
-    def eight_bit_caveat(self, gpu: Gpu | None) -> str | None:
+    def quantization_caveat(self, gpu: Gpu | None) -> str | None:
         if self.name != "rtx" or (gpu and gpu.compute_capability in _RTX_GPUS):
             return None
         return (

@@ -12,18 +12,18 @@ from pathlib import Path
 
 from modelgym_cli.errors import InputError, MgymError, ToolError, UnavailableError
 from modelgym_cli.files.inputs import StrPath, sha256_of
-from modelgym_cli.files.outputs import check_outputs, exclusive
+from modelgym_cli.files.outputs import check_outputs, folder_lock
 from modelgym_cli.formats.export_metadata import ExportMetadata
 from modelgym_cli.formats.manifest import manifest_path, read_manifest, save_engine
 from modelgym_cli.graph.source import Source
 from modelgym_cli.jobs.runner import OUT_OF_TIME, Job, JobRunner, Outcome
-from modelgym_cli.reports.pages import write_tune_report
 from modelgym_cli.settings.data import DataOptions, DataSource, data_files
 from modelgym_cli.settings.shapes import ShapeSettings
 from modelgym_cli.tensors.profiles import resolve_profiles
 from modelgym_cli.trt.cuda import describe_gpu
 from modelgym_cli.trt.sdk import Sdk, load_sdk
 from modelgym_cli.tuning.candidates import pin_flags
+from modelgym_cli.tuning.report import write_tune_report
 from modelgym_cli.tuning.results import DEFAULT_MAX_ERROR, Budget, Candidate, TuneResult
 from modelgym_cli.tuning.search import Search
 from modelgym_cli.tuning.workload import Workload, save_feeds, split_samples
@@ -77,7 +77,7 @@ def tune(
         raise InputError(f"The data {data} does not exist.", "Check the path.")
     installed, gpu = load_sdk(sdk), describe_gpu(device)
     folder = Path(work_dir or engine.with_name(f"{engine.name}.tune")).absolute()
-    with exclusive(folder / "jobs", f"Another search is using {folder}."):
+    with folder_lock(folder / "jobs", f"Another search is using {folder}."):
         runner = JobRunner(folder / "jobs", trial_timeout)
         if not is_onnx:
             _export(runner, str(model), onnx, export_flags, deadline)

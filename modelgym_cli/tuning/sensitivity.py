@@ -31,7 +31,7 @@ def nodes_to_keep(path: Path, feeds: Sequence[Feed], max_error: float) -> list[l
     """Sets of globs for `--keep-fp32`, the smallest first."""
     source = Source.open(path)
     normalize(source.model)
-    measured = Measurements(observe(source.model, source.signature, feeds).remarkable_peaks())
+    measured = Measurements(observe(source.model, source.signature, feeds).extreme_amax())
     parts, exact = _parts(source.model), CpuModel.exact(source.model)
     expected = [exact.run(feed) for feed in feeds]
     del exact

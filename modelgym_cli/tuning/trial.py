@@ -46,8 +46,8 @@ def sensitivity(model: str, inputs: str, max_error: float) -> dict[str, Any]:
 
 
 def check(engine: str, inputs: str, outputs: str, mask: str | None, loading: Mapping[str, Any]) -> dict[str, Any]:
-    from modelgym_cli.api.verify.invariants import without_padding
     from modelgym_cli.metrics.tensor_error import ErrorTally
+    from modelgym_cli.tensors.padding import without_padding
     from modelgym_cli.trt.runtime.engine import Engine
     from modelgym_cli.tuning.workload import load_feeds
 

@@ -9,16 +9,15 @@ from pathlib import Path
 
 import numpy as np
 
-from modelgym_cli.api.verify.cases import batch_size, engine_batch
-from modelgym_cli.data.batching import batch_range, chunks, filled
 from modelgym_cli.data.numpy_files import save_arrays
 from modelgym_cli.data.synthetic import generate
 from modelgym_cli.errors import InputError
 from modelgym_cli.graph.source import Source
-from modelgym_cli.rewriting.calibration.padding import single_samples
 from modelgym_cli.settings.data import DataOptions, DataSource
 from modelgym_cli.settings.shapes import AxisRange
+from modelgym_cli.tensors.batching import batch_range, batch_size, chunks, engine_batch, fill_batch
 from modelgym_cli.tensors.feeds import Feed, profile_shapes
+from modelgym_cli.tensors.padding import single_samples
 from modelgym_cli.tensors.profiles import Profile, best_profile
 
 _MOST_CALIBRATION = 64
@@ -82,7 +81,7 @@ def _batches(samples: Sequence[Feed], rows: AxisRange, shortest: dict[str, tuple
                     [*(each.shape for each in arrays), *([(1, *shortest[name][1:])] if shortest else [])], 0
                 )
                 feed[name] = np.concatenate([np.pad(a, [(0, n) for n in widest - a.shape]) for a in arrays])
-            yield filled(feed, rows)
+            yield fill_batch(feed, rows)
 
 
 def save_feeds(folder: Path, feeds: Iterable[Feed]) -> None:

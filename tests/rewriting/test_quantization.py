@@ -7,14 +7,14 @@ import pytest
 from onnxruntime import quantization
 
 from modelgym_cli import InputError, TensorRTBuilder, calibrate, verify
-from modelgym_cli.formats.rewrite_report import SdkForms
+from modelgym_cli.formats.rewrite_report import SdkCapabilities
 from modelgym_cli.formats.tables.table import Table
 from modelgym_cli.graph.io.saving import save_model
 from modelgym_cli.rewriting.calibration.histogram import Histogram
 from tests.support import graphs
 from tests.support.graphs import error_of, f32, i64, normal, rewritten, samples, write
 
-RTX_1_6 = SdkForms(int8_conv=False, fp8_conv=False, per_channel_matmul=False)
+RTX_1_6 = SdkCapabilities(int8_conv=False, fp8_conv=False, per_channel_matmul=False)
 
 
 def table(**amax):
@@ -48,7 +48,7 @@ def assert_follows_nvidias_rules(model):
         assert [user.op_type for user in node.outputs[0].consumers()] == ["DequantizeLinear"]
 
 
-@pytest.mark.parametrize("forms", [SdkForms(), RTX_1_6])
+@pytest.mark.parametrize("forms", [SdkCapabilities(), RTX_1_6])
 @pytest.mark.parametrize(("precision", "limit"), [("int8", 0.04), ("fp8", 0.09)])
 @pytest.mark.parametrize("make", [graphs.mlp, graphs.convnet, graphs.encoder])
 def test_placement_is_legal_and_accurate(make, precision, limit, forms):

@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from modelgym_cli.api.verify.under_test import Subject, check_interface
 from modelgym_cli.cpu.session import TunedSession
 from modelgym_cli.errors import require
 from modelgym_cli.formats.manifest import read_manifest
 from modelgym_cli.graph.source import Source
 from modelgym_cli.tensors.feeds import Feed
+from modelgym_cli.tensors.runner import check_interface
 from modelgym_cli.trt.cuda import Device, find_gpu
 from modelgym_cli.trt.runtime.engine import Engine
 
@@ -57,7 +57,7 @@ def engine_backend(source: Source, path: Path, loading: Mapping[str, Any]) -> It
     manifest = read_manifest(path)
     dla_core = manifest.settings.get("dla_core") if manifest else None
     with _growth(loading["device"]) as memory, Engine(path, dla_core=dla_core, **loading) as engine:
-        check_interface(source.signature, Subject(engine, str(path)))
+        check_interface(source.signature, engine, str(path))
         dtypes = {spec.name: spec.dtype for spec in engine.inputs}
         yield Backend("trt", str(path), engine.run, memory, engine.gpu_times, engine.layer_times, dtypes)
 

@@ -14,17 +14,17 @@ import numpy as np
 from modelgym_cli import progress
 from modelgym_cli.api.bench.backends import Backend, engine_backend, onnx_backend, torch_backend
 from modelgym_cli.api.bench.measuring import end_to_end, on_gpu
+from modelgym_cli.api.bench.report import write_bench_report
 from modelgym_cli.api.bench.results import BenchResult, Timing
 from modelgym_cli.api.doctor import diagnose
-from modelgym_cli.api.verify.cases import batch_size, shapes_at
 from modelgym_cli.data.synthetic import generate
 from modelgym_cli.errors import InputError, ToolError, choices_hint, listing
 from modelgym_cli.files.inputs import StrPath
 from modelgym_cli.files.outputs import check_outputs
 from modelgym_cli.formats.manifest import manifest_path, read_manifest
 from modelgym_cli.graph.source import Source
-from modelgym_cli.reports.pages import write_bench_report
 from modelgym_cli.settings.shapes import LARGEST_SIZE, ShapeSettings
+from modelgym_cli.tensors.batching import batch_size, shapes_at
 from modelgym_cli.tensors.feeds import Feed
 from modelgym_cli.tensors.profiles import Profile, axis_ranges, axis_roles, resolve_within
 from modelgym_cli.trt.cuda import describe_gpu

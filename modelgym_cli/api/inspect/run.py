@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from modelgym_cli.errors import InputError
-from modelgym_cli.files.inputs import StrPath, is_plan, read_head, refuse_impostor
+from modelgym_cli.files.inputs import StrPath, is_plan, read_head, refuse_wrong_file_type
 from modelgym_cli.formats.tables.reading import looks_like_table
 
 if TYPE_CHECKING:
@@ -30,7 +30,7 @@ def inspect_file(
     if not is_plan(path) and looks_like_table(head):
         from modelgym_cli.api.inspect.tables import inspect_table
 
-        refuse_impostor(path, head, "a model, an engine or a table")
+        refuse_wrong_file_type(path, head, "a model, an engine or a table")
         return inspect_table(path, model)
     if model is not None:
         raise InputError(f"--model goes with a calibration table, and {path} is none.", "Drop --model.")

@@ -5,14 +5,14 @@ from pathlib import Path
 from typing import Any, ClassVar, Literal
 
 from modelgym_cli.files.inputs import StrPath
-from modelgym_cli.formats.rewrite_report import SdkForms
+from modelgym_cli.formats.rewrite_report import SdkCapabilities
 from modelgym_cli.formats.tables.reading import read_table
 from modelgym_cli.formats.tables.table import Table
 from modelgym_cli.graph.io.loading import load_model
 from modelgym_cli.graph.precision.qdq import INT8
 from modelgym_cli.graph.precision.retype import widen_inside
 from modelgym_cli.graph.repair.normalize import normalize
-from modelgym_cli.rewriting.quantization import Scheme, needed_scales, quantizable_products
+from modelgym_cli.rewriting.quantization import QuantizationScheme, needed_scales, quantizable_layers
 
 
 @dataclass(frozen=True)
@@ -47,8 +47,8 @@ def _coverage(table: Table, path: StrPath) -> Coverage:
     model = load_model(path).model
     normalize(model)
     widen_inside(model)
-    needed = needed_scales(quantizable_products(model), table.scales)
+    needed = needed_scales(quantizable_layers(model), table.scales)
     missing = tuple(name for name, scale in needed.items() if scale is None)
-    scheme = Scheme(INT8, SdkForms())
+    scheme = QuantizationScheme(INT8, SdkCapabilities())
     unusable = tuple(name for name, scale in needed.items() if scale is not None and not scheme.usable(scale))
     return Coverage(len(needed), len(needed) - len(missing) - len(unusable), missing, unusable)

@@ -7,9 +7,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from modelgym_cli.data.synthetic import generate
-from modelgym_cli.settings.shapes import AxisRange, Shape
+from modelgym_cli.settings.shapes import Shape
+from modelgym_cli.tensors.batching import batch_size, shapes_at
 from modelgym_cli.tensors.feeds import Feed, profile_shapes
-from modelgym_cli.tensors.profiles import Profile, axis_ranges, axis_roles, best_profile, with_sums
+from modelgym_cli.tensors.profiles import Profile, axis_ranges, axis_roles, best_profile
 from modelgym_cli.tensors.signature import Signature
 
 
@@ -63,33 +64,6 @@ def _sizes_between(signature: Signature, profile: Profile) -> dict[str, dict[str
         return {axis: min(max(size, ranges[axis].min), ranges[axis].max) for axis, size in wanted.items()}
 
     return {"batch 1": sizes(1, odd=False), "batch 2": sizes(2, odd=False), "odd sizes": sizes(3, odd=True)}
-
-
-def shapes_at(signature: Signature, profile: Profile, sizes: Mapping[str, int]) -> dict[str, Shape]:
-    sizes = with_sums(sizes)
-    return {
-        spec.name: tuple(
-            sizes[spec.axis_name(index)] if index in spec.dynamic_axes() else size
-            for index, size in enumerate(profile[spec.name].opt)
-        )
-        for spec in signature.inputs
-    }
-
-
-def batch_size(signature: Signature, shapes: Mapping[str, Shape]) -> int | None:
-    roles = axis_roles(signature.inputs)
-    for spec in signature.inputs:
-        if len(spec.axes) > 1 and isinstance(spec.axes[0], int) and "batch" not in roles.values():
-            return spec.axes[0]
-        if 0 in spec.dynamic_axes() and roles[spec.axis_name(0)] == "batch":
-            return shapes[spec.name][0]
-    return None
-
-
-def engine_batch(signature: Signature, profile: Profile) -> AxisRange:
-    roles = axis_roles(signature.inputs)
-    ranges = axis_ranges(signature.inputs, profile)
-    return next((given for axis, given in ranges.items() if roles[axis] == "batch"), AxisRange(1, 1, 1))
 
 
 def generated_cases(signature: Signature, planned: Sequence[PlannedCase], seed: int) -> Iterator[Case]:

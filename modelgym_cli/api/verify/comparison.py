@@ -11,7 +11,7 @@ from modelgym_cli.api.verify.expectation import Expectation
 from modelgym_cli.api.verify.invariants import invariants_of, without_padding
 from modelgym_cli.api.verify.stages import Stage
 from modelgym_cli.api.verify.ties import rankings
-from modelgym_cli.api.verify.under_test import Subject
+from modelgym_cli.api.verify.under_test import ModelUnderTest
 from modelgym_cli.cpu.model import CpuModel
 from modelgym_cli.errors import InputError
 from modelgym_cli.graph.precision.probes import exposed
@@ -32,7 +32,7 @@ class Comparison:
         self,
         source: Source,
         expectation: Expectation,
-        subject: Subject | None,
+        subject: ModelUnderTest | None,
         pytorch: Callable[[Feed], Feed] | None,
         tolerance: Tolerance | None,
         seed: int,
@@ -107,7 +107,7 @@ class Comparison:
             expected, actual = ({n: without_padding(a, real) for n, a in each.items()} for each in (expected, actual))
         self.stages[stage].add(case, expected, actual)
 
-    def _check_against_itself(self, subject: Subject, case: Case, expected: Feed, first: Feed) -> None:
+    def _check_against_itself(self, subject: ModelUnderTest, case: Case, expected: Feed, first: Feed) -> None:
         # An output that is NaN has failed already, and would only fail again here.
         sound = {name: first[name] for name in expected if not np.isnan(first[name]).any()}
         for number in range(2, _RUNS_PER_CASE + 1):

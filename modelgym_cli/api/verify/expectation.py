@@ -7,12 +7,12 @@ from pathlib import Path
 import onnx_ir as ir
 
 from modelgym_cli.api.verify.tolerances import Limits, limits_for
-from modelgym_cli.api.verify.under_test import Subject
+from modelgym_cli.api.verify.under_test import ModelUnderTest
 from modelgym_cli.cpu.model import CpuModel
 from modelgym_cli.errors import InputError, UnavailableError
 from modelgym_cli.files.inputs import sha256_of
 from modelgym_cli.formats.manifest import Manifest
-from modelgym_cli.formats.rewrite_report import Measurements, PrecisionReport, SdkForms
+from modelgym_cli.formats.rewrite_report import Measurements, PrecisionReport, SdkCapabilities
 from modelgym_cli.graph.source import Source
 from modelgym_cli.rewriting.pipeline import rewrite
 from modelgym_cli.settings.precision import Precision, PrecisionSettings
@@ -27,7 +27,7 @@ class Recipe:
     path: Path
     settings: PrecisionSettings
     profile: Profile
-    forms: SdkForms
+    forms: SdkCapabilities
     measured: Measurements | None = None
 
     def make(self) -> tuple[ir.Model, PrecisionReport, "Recipe"]:
@@ -54,7 +54,7 @@ class Expectation:
 
 def expectation_for(
     source: Source,
-    subject: Subject | None,
+    subject: ModelUnderTest | None,
     manifest: Manifest | None,
     given: PrecisionSettings | None,
     profile: Profile,
@@ -106,11 +106,11 @@ def _like(source: Source, profile: Profile, precision: str, tf32: bool, notes: S
     if Precision(precision).is_quantized:
         return Expectation(precision, limits_for(precision, tf32), notes=tuple(notes))
     settings = PrecisionSettings(Precision(precision), tf32=tf32)
-    return replace(_exactly(Recipe(source.files[0], settings, profile, SdkForms()), notes), recipe=None)
+    return replace(_exactly(Recipe(source.files[0], settings, profile, SdkCapabilities()), notes), recipe=None)
 
 
-def _installed_forms(sdk: str | None) -> SdkForms:
+def _installed_forms(sdk: str | None) -> SdkCapabilities:
     try:
-        return load_sdk(sdk).forms
+        return load_sdk(sdk).capabilities
     except UnavailableError:
-        return SdkForms()
+        return SdkCapabilities()

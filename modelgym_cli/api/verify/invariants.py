@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from modelgym_cli.api.verify.cases import Case
-from modelgym_cli.data.batching import batch_range
 from modelgym_cli.data.synthetic import generate
 from modelgym_cli.settings.shapes import AxisRange
+from modelgym_cli.tensors.batching import batch_range
 from modelgym_cli.tensors.feeds import Array, Feed
 from modelgym_cli.tensors.signature import Signature
 

@@ -101,7 +101,7 @@ class Locator:
         feeds = (
             case.feed for group in ([self._case], cases) for case in group if not case.optional or case is self._case
         )
-        peaks = observe(self._source(), signature, feeds).remarkable_peaks()
+        peaks = observe(self._source(), signature, feeds).extreme_amax()
         measured = replace(self._recipe.measured or Measurements(), peaks=peaks)
         known = {node.name for node in self._source().graph} - {node.name for node in self._recipe.make()[1].kept}
         return [node.name for node in replace(self._recipe, measured=measured).make()[1].kept if node.name in known]

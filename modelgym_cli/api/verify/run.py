@@ -9,14 +9,15 @@ from pathlib import Path
 from typing import Any
 
 from modelgym_cli.api.verify import artifacts
-from modelgym_cli.api.verify.cases import Case, data_cases, engine_batch, generated_cases, plan_cases
+from modelgym_cli.api.verify.cases import Case, data_cases, generated_cases, plan_cases
 from modelgym_cli.api.verify.comparison import Comparison
 from modelgym_cli.api.verify.expectation import Expectation, expectation_for
 from modelgym_cli.api.verify.locate import Locator, simulate
+from modelgym_cli.api.verify.report import write_verify_report
 from modelgym_cli.api.verify.results import Location, VerifyResult
 from modelgym_cli.api.verify.stages import Evidence, judge_stages
 from modelgym_cli.api.verify.tolerances import limits_for
-from modelgym_cli.api.verify.under_test import Runner, check_interface, open_subject, rebuilder
+from modelgym_cli.api.verify.under_test import open_subject, rebuilder
 from modelgym_cli.errors import InputError, MgymError, require
 from modelgym_cli.files.inputs import StrPath, read_head
 from modelgym_cli.files.outputs import check_outputs
@@ -24,12 +25,13 @@ from modelgym_cli.formats.manifest import Manifest, manifest_path, read_manifest
 from modelgym_cli.graph.precision.summary import effective_precision
 from modelgym_cli.graph.source import Source
 from modelgym_cli.metrics.tensor_error import Tolerance
-from modelgym_cli.reports.pages import write_verify_report
 from modelgym_cli.settings.data import DataOptions, DataSource, data_files
 from modelgym_cli.settings.precision import Precision, PrecisionSettings
 from modelgym_cli.settings.shapes import ShapeSettings
+from modelgym_cli.tensors.batching import engine_batch
 from modelgym_cli.tensors.feeds import Feed
 from modelgym_cli.tensors.profiles import Profile, resolve_within
+from modelgym_cli.tensors.runner import Runner, check_interface
 
 
 def verify(
@@ -121,7 +123,7 @@ class _Check:
             )
             manifest = subject.manifest if subject else _manifest_of(self.engine)
             if subject:
-                check_interface(source.signature, subject)
+                check_interface(source.signature, subject.runner, subject.description)
             built_for = manifest.profiles if manifest else subject.runner.profiles if subject else ()
             profiles = resolve_within(source.signature, self.shapes, built_for)
             expectation = expectation_for(source, subject, manifest, self.precision, profiles[0], self.loading["sdk"])

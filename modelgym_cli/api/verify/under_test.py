@@ -1,40 +1,29 @@
 """The thing under test: an engine, or a second ONNX file in its place."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Protocol, runtime_checkable
+from typing import Any
 
 import onnx_ir as ir
 
 from modelgym_cli.cpu.model import CpuModel
-from modelgym_cli.errors import InputError, UnavailableError, listing
+from modelgym_cli.errors import UnavailableError
 from modelgym_cli.files.inputs import StrPath, is_plan, read_head
 from modelgym_cli.formats.manifest import Manifest, read_manifest
 from modelgym_cli.graph.analysis.signature import read_signature
 from modelgym_cli.graph.io.loading import load_model
-from modelgym_cli.graph.io.saving import staged
+from modelgym_cli.graph.io.saving import temporary_onnx_file
 from modelgym_cli.graph.precision.summary import effective_precision
 from modelgym_cli.graph.repair.normalize import normalize
 from modelgym_cli.settings.builder import BuilderSettings
 from modelgym_cli.tensors.feeds import Feed
 from modelgym_cli.tensors.profiles import Profile
-from modelgym_cli.tensors.signature import Signature, TensorSpec
+from modelgym_cli.tensors.runner import Runner
 from modelgym_cli.trt.builder.compiler import Compiler
 from modelgym_cli.trt.runtime.engine import Engine
 from modelgym_cli.trt.sdk import load_sdk
-
-
-@runtime_checkable
-class Runner(Protocol):
-    """What `verify` needs of an engine. `Engine` is one."""
-
-    inputs: tuple[TensorSpec, ...]
-    outputs: tuple[TensorSpec, ...]
-    profiles: tuple[Profile, ...]
-
-    def run(self, inputs: Mapping[str, Any], *, poison_outputs: bool = False) -> Feed: ...
 
 
 class _OnnxRunner:
@@ -53,7 +42,7 @@ class _OnnxRunner:
 
 
 @dataclass(frozen=True)
-class Subject:
+class ModelUnderTest:
     runner: Runner
     description: str
     manifest: Manifest | None = None
@@ -70,13 +59,13 @@ class Subject:
         return self.runner.run(narrowed, poison_outputs=True)
 
 
-def open_subject(given: StrPath | Runner, cleanup: ExitStack, **engine_options: Any) -> Subject:
+def open_subject(given: StrPath | Runner, cleanup: ExitStack, **engine_options: Any) -> ModelUnderTest:
     if isinstance(given, Runner):
-        return Subject(given, "the engine")
+        return ModelUnderTest(given, "the engine")
     path = Path(given)
     if read_head(path, "engine")[0] == 0x08 and not is_plan(path):
         runner = _OnnxRunner(path)
-        return Subject(runner, f"{path} on the CPU", onnx_precision=runner.precision)
+        return ModelUnderTest(runner, f"{path} on the CPU", onnx_precision=runner.precision)
     manifest = read_manifest(path)
     try:
         dla_core = manifest.settings.get("dla_core") if manifest else None
@@ -86,28 +75,7 @@ def open_subject(given: StrPath | Runner, cleanup: ExitStack, **engine_options: 
             f"The engine was not run. {error.message}",
             f"{error.hint} To check only the graph here, add --no-engine.",
         ) from error
-    return Subject(engine, str(path), manifest)
-
-
-def check_interface(signature: Signature, subject: Subject) -> None:
-    """Different inputs or missing outputs mean that the two files are not a pair."""
-
-    def described(specs: Sequence[TensorSpec]) -> str:
-        return listing(f"{spec.name} {spec.shape_text()}" for spec in specs)
-
-    theirs = {spec.name: spec for spec in subject.runner.inputs}
-    if {spec.name: len(spec.axes) for spec in signature.inputs} != {n: len(s.axes) for n, s in theirs.items()}:
-        raise InputError(
-            f"The model takes {described(signature.inputs)}, "
-            f"but {subject.description} takes {described(subject.runner.inputs)}.",
-            "Give the ONNX file that it was built from.",
-        )
-    if missing := {spec.name for spec in signature.outputs} - {spec.name for spec in subject.runner.outputs}:
-        raise InputError(
-            f"The model gives {listing(sorted(missing))}, "
-            f"but {subject.description} gives only {described(subject.runner.outputs)}.",
-            "Give the ONNX file that it was built from.",
-        )
+    return ModelUnderTest(engine, str(path), manifest)
 
 
 def rebuilder(
@@ -119,9 +87,12 @@ def rebuilder(
     sdk = load_sdk(loading["sdk"], prefer=manifest.sdk["name"] if manifest else None)
 
     def run(model: ir.Model, feed: Feed) -> Feed:
-        with Compiler(sdk, settings, tf32=tf32, device=loading["device"]) as compiler, staged(model) as path:
+        with (
+            Compiler(sdk, settings, tf32=tf32, device=loading["device"]) as compiler,
+            temporary_onnx_file(model) as path,
+        ):
             plan = compiler.compile(path, read_signature(model).inputs, profiles, {})
         with Engine(plan, **loading) as engine:
-            return Subject(engine, "").run(feed)
+            return ModelUnderTest(engine, "").run(feed)
 
     return run

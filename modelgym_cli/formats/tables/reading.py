@@ -4,7 +4,7 @@ import logging
 from pathlib import Path
 
 from modelgym_cli.errors import InputError
-from modelgym_cli.files.inputs import PLAN_MAGIC, StrPath, read_head, refuse_impostor
+from modelgym_cli.files.inputs import PLAN_MAGIC, StrPath, read_head, refuse_wrong_file_type
 from modelgym_cli.files.text import encoding_of, open_text
 from modelgym_cli.formats.tables.flatbuffer import looks_like_flatbuffer, parse_flatbuffer
 from modelgym_cli.formats.tables.json_formats import parse_json
@@ -29,7 +29,7 @@ def _is_text(head: bytes) -> bool:
 def read_table(path: StrPath) -> Table:
     path = Path(path)
     head = read_head(path, "calibration table")
-    refuse_impostor(path, head, "a calibration table")
+    refuse_wrong_file_type(path, head, "a calibration table")
     try:
         if head[:4] in PLAN_MAGIC or not looks_like_table(head):
             raise TableError("it is a binary file of another kind")

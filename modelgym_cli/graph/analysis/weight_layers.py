@@ -16,11 +16,11 @@ _SAME_VALUES = frozenset({"Dropout", "Flatten", "Identity", "Reshape", "Squeeze"
 
 
 # A product's note of what its input was called when ranges were measured, before any speed rewrite.
-RANGE_NAME = "range_name"
+CALIBRATION_NAME = "range_name"
 
 
 @dataclass(frozen=True, eq=False)
-class Product:
+class WeightLayer:
     """An activation times a constant weight."""
 
     node: ir.Node
@@ -36,7 +36,7 @@ class Product:
 
     @property
     def tensor(self) -> str:
-        return self.node.meta.get(RANGE_NAME) or self.activation.name or ""
+        return self.node.meta.get(CALIBRATION_NAME) or self.activation.name or ""
 
     @property
     def is_convolution(self) -> bool:
@@ -81,7 +81,7 @@ def _transposed(tensor: ir.TensorProtocol, order: list[int]) -> ir.TensorProtoco
     return lazy_tensor(lambda: tensor.numpy().transpose(order), tensor.dtype, shape)
 
 
-def find_products(model: ir.Model) -> list[Product]:
+def find_weight_layers(model: ir.Model) -> list[WeightLayer]:
     products = []
     for node in model.graph.all_nodes():
         op = op_of(node)
@@ -100,11 +100,11 @@ def find_products(model: ir.Model) -> list[Product]:
             "Gemm": 1 - node.attributes.get_int("transB", 0),
             "MatMul": len(weight.shape) - 2 + slot,
         }
-        products.append(Product(node, activation, weight, axes[op], slot))
+        products.append(WeightLayer(node, activation, weight, axes[op], slot))
     return products
 
 
-def residual_inputs(products: Sequence[Product]) -> list[tuple[ir.Node, int]]:
+def residual_inputs(products: Sequence[WeightLayer]) -> list[tuple[ir.Node, int]]:
     """Each Add after one of these convolutions, with the position of its skip input.
 
     Quantizing that input lets TensorRT fuse the sum into the convolution and write 8 bits.

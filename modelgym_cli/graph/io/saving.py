@@ -11,7 +11,7 @@ import onnx
 import onnx_ir as ir
 
 from modelgym_cli.errors import InputError
-from modelgym_cli.files.outputs import drafted, exclusive, scratch_folder, write_error
+from modelgym_cli.files.outputs import drafted, folder_lock, scratch_folder, write_error
 from modelgym_cli.graph.io import wire
 from modelgym_cli.graph.io.loading import load_model
 
@@ -35,7 +35,7 @@ def save_model(model: ir.Model, path: Path) -> None:
         file, publish = stack.enter_context(drafted(path))
         if sum(tensor.nbytes for tensor in weights.values()) < _SINGLE_FILE_BYTES:
             _write_single_file(model, weights, file)
-            stack.enter_context(exclusive(path.parent))
+            stack.enter_context(folder_lock(path.parent))
         else:
             digest = hashlib.sha256()
             for tensor in weights.values():
@@ -44,7 +44,7 @@ def save_model(model: ir.Model, path: Path) -> None:
             file.write(_skeleton(model, weights, location).SerializeToString())
             weights_file, publish_weights = stack.enter_context(drafted(path.with_name(location)))
             _write_weights(weights, weights_file)
-            stack.enter_context(exclusive(path.parent))
+            stack.enter_context(folder_lock(path.parent))
             publish_weights()
         stale = _own_weights_files(path)
         publish()
@@ -62,7 +62,7 @@ def _own_weights_files(path: Path) -> list[Path]:
 
 
 @contextmanager
-def staged(model: ir.Model) -> Iterator[Path]:
+def temporary_onnx_file(model: ir.Model) -> Iterator[Path]:
     """The model as a temporary file, the one form that TensorRT and ONNX Runtime take at any size."""
     with scratch_folder() as folder:
         path = Path(folder, "model.onnx")

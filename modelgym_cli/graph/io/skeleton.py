@@ -14,7 +14,7 @@ from typing import Any
 from google.protobuf.message import DecodeError
 
 from modelgym_cli.errors import InputError, first_line
-from modelgym_cli.files.inputs import is_plan, read_head, refuse_impostor
+from modelgym_cli.files.inputs import is_plan, read_head, refuse_wrong_file_type
 from modelgym_cli.graph.io import wire
 
 # Real models nest three or four deep. Protobuf's parser gives up at 32.
@@ -64,7 +64,7 @@ def not_a_model(path: Path, error: BaseException) -> InputError:
 
 def read_skeleton(path: Path, model_class: Any) -> Skeleton:
     head = read_head(path, "model")
-    refuse_impostor(path, head, "an ONNX model")
+    refuse_wrong_file_type(path, head, "an ONNX model")
     if is_plan(path):
         raise InputError(f"{path} is a TensorRT engine, not an ONNX model.", "Give the ONNX file here.")
     source = OpenFile(path)

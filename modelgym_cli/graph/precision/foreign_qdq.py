@@ -4,7 +4,7 @@ import numpy as np
 import onnx_ir as ir
 
 from modelgym_cli.errors import InputError, listing
-from modelgym_cli.formats.rewrite_report import SdkForms
+from modelgym_cli.formats.rewrite_report import SdkCapabilities
 from modelgym_cli.graph.analysis.weight_layers import CONVOLUTIONS
 from modelgym_cli.graph.editing import QDQ, Editor, constant_array, input_at, inputs_of, op_of, users_of
 from modelgym_cli.graph.precision.qdq import FP8, INT8, to_storage, weight_scales
@@ -128,7 +128,7 @@ def stored_operands(node: ir.Node) -> list[ir.Node]:
     return [producer for producer in producers if producer and op_of(producer) == "DequantizeLinear"]
 
 
-def unsound_products(model: ir.Model, forms: SdkForms) -> dict[str, list[str]]:
+def unsupported_qdq_layers(model: ir.Model, forms: SdkCapabilities) -> dict[str, list[str]]:
     """The file's own quantized products that this SDK is known to get wrong, by form."""
     found: dict[str, list[str]] = {}
     for node in model.graph.all_nodes():

@@ -14,8 +14,8 @@ from modelgym_cli.errors import InputError, choices_hint
 from modelgym_cli.formats.rewrite_report import KeptNode
 from modelgym_cli.graph.analysis.magnitudes import BOUNDED, Magnitudes, is_float
 from modelgym_cli.graph.editing import (
+    MATMULS_AND_CONVS,
     MOVES_VALUES,
-    PRODUCTS,
     READS_SHAPE_ONLY,
     inputs_of,
     op_of,
@@ -185,7 +185,7 @@ class _Planner:
         own = self._own_cause(node, operands)
         incoming = [self._wide[value] for value in operands if value in self._wide]
         # A mere suspicion stops at a product, or one Exp would leave the whole network in fp32.
-        if op in PRODUCTS:
+        if op in MATMULS_AND_CONVS:
             incoming = [wide for wide in incoming if wide.certain]
         causes = sorted([own, *incoming] if own else incoming, key=lambda wide: not wide.certain)
         if not causes:
@@ -196,7 +196,7 @@ class _Planner:
             op == "Mul" and not wide.certain and any(each.inverse for each in incoming)
         )
         inverts = op == "Reciprocal" or (op in ("Div", "Pow") and _inverts(node))
-        if op not in BOUNDED and (inverts or not normalizes) and (wide.certain or op not in PRODUCTS):
+        if op not in BOUNDED and (inverts or not normalizes) and (wide.certain or op not in MATMULS_AND_CONVS):
             inverse = inverts or (wide.inverse and op in MOVES_VALUES | {"Cast", "Sqrt"})
             self._wide |= dict.fromkeys(node.outputs, replace(wide, inverse=inverse))
         return wide.cause if wide is own else f"follows a node where {wide.cause}"

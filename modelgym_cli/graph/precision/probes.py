@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import numpy as np
 import onnx_ir as ir
 
-from modelgym_cli.graph.analysis.weight_layers import Product
+from modelgym_cli.graph.analysis.weight_layers import WeightLayer
 from modelgym_cli.graph.editing import Editor
 from modelgym_cli.tensors.feeds import Array
 
@@ -46,7 +46,7 @@ def peak_outputs(model: ir.Model) -> Iterator[dict[str, str]]:
 
 @contextmanager
 def switchable_rounding(
-    model: ir.Model, products: Sequence[Product], steps: Mapping[str, Array], storage: ir.DataType
+    model: ir.Model, products: Sequence[WeightLayer], steps: Mapping[str, Array], storage: ir.DataType
 ) -> Iterator[dict[str, str]]:
     """Inside the block, a bool input for each tensor in `steps` rounds it to 8 bits for these products.
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from modelgym_cli.graph.analysis.weight_layers import Product
+from modelgym_cli.graph.analysis.weight_layers import WeightLayer
 from modelgym_cli.graph.editing import Editor, input_at, inputs_of, lazy_tensor
 from modelgym_cli.tensors.feeds import Array
 
@@ -18,7 +18,7 @@ SMOOTHING_STEP = 2**0.25
 
 @dataclass(frozen=True)
 class Placement:
-    product: Product
+    product: WeightLayer
     amax: float | None
     """The activation's range. None quantizes the weight alone."""
     per_channel: bool

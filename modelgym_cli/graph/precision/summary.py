@@ -4,7 +4,7 @@ from collections import Counter
 
 import onnx_ir as ir
 
-from modelgym_cli.formats.rewrite_report import FloatProduct, QuantizationReport
+from modelgym_cli.formats.rewrite_report import FloatLayer, QuantizationReport
 from modelgym_cli.graph.analysis.weight_layers import CONVOLUTIONS
 from modelgym_cli.graph.editing import QDQ, READS_SHAPE_ONLY, inputs_of, op_of
 from modelgym_cli.graph.precision.foreign_qdq import stored_operands
@@ -23,7 +23,7 @@ def count_float_types(model: ir.Model) -> Counter[str]:
     return counts
 
 
-def own_precision(model: ir.Model) -> str | None:
+def source_precision(model: ir.Model) -> str | None:
     """The narrow form that the file's author chose, if any. A cast at the edge does not count."""
     if any(node.op_type in QDQ for node in model.graph.all_nodes()):
         return "Q/DQ"
@@ -40,7 +40,7 @@ def effective_precision(model: ir.Model) -> str:
     return next((label for label in ("bf16", "fp16") if counts[label]), "fp32")
 
 
-def own_quantization(model: ir.Model) -> QuantizationReport | None:
+def source_quantization(model: ir.Model) -> QuantizationReport | None:
     """What a file's own Q/DQ nodes cover. Shares go by the number of products."""
     nodes = list(model.graph.all_nodes())
     label = effective_precision(model)
@@ -48,7 +48,7 @@ def own_quantization(model: ir.Model) -> QuantizationReport | None:
         return None
     products = {node: len(stored_operands(node)) for node in nodes if op_of(node) in CONVOLUTIONS | {"Gemm", "MatMul"}}
     left = tuple(
-        FloatProduct(node.name or "", node.op_type, count == 1, "the file has no Q/DQ on its input")
+        FloatLayer(node.name or "", node.op_type, count == 1, "the file has no Q/DQ on its input")
         for node, count in products.items()
         if count < 2
     )

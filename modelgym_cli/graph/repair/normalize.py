@@ -5,7 +5,7 @@ import onnx_ir as ir
 from onnx_ir.passes import common
 
 from modelgym_cli.errors import InputError, first_line
-from modelgym_cli.graph.checking import first_fault, infer_shapes
+from modelgym_cli.graph.checking import checker_error, infer_shapes
 from modelgym_cli.graph.editing import Editor, op_of, opset_of
 from modelgym_cli.graph.repair.opset import convert_opset
 
@@ -42,7 +42,7 @@ def normalize(model: ir.Model) -> None:
     _name_nodes(model)
     infer_shapes(model)
     # TensorRT plugins are often written in the standard domain, where the checker refuses them.
-    if not has_unknown_operators(model) and (fault := first_fault(model)):
+    if not has_unknown_operators(model) and (fault := checker_error(model)):
         raise _invalid(fault)
 
 

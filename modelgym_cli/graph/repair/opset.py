@@ -4,7 +4,7 @@ import onnx
 import onnx_ir as ir
 
 from modelgym_cli.errors import ToolError, first_line
-from modelgym_cli.graph.checking import first_fault
+from modelgym_cli.graph.checking import checker_error
 from modelgym_cli.graph.editing import Editor, constant_array, input_at, op_of, opset_of
 from modelgym_cli.graph.io import wire
 
@@ -49,7 +49,7 @@ def _convert_with_onnx(model: ir.Model, target: int) -> None:
         converted.graph.inputs.remove(value)
         value.const_value = tensors[value.name or ""]
         converted.graph.register_initializer(value)
-    if fault := first_fault(converted):
+    if fault := checker_error(converted):
         raise _refusal(model, target, fault)
     model.graph, model.ir_version = converted.graph, converted.ir_version
 

@@ -20,7 +20,7 @@ _ALLOW_ZERO_OPSET = 14
 PROTECTED = "its nodes are kept as they are, for their precision"
 
 
-class Workbench:
+class RewriteContext:
     """Covers the main graph. Passes go through it in order, so a helper node made once serves all later ones."""
 
     def __init__(self, model: ir.Model, protected: Collection[str]) -> None:

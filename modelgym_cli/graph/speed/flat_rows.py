@@ -4,40 +4,40 @@ import onnx_ir as ir
 
 from modelgym_cli.graph.analysis.symbolic_sizes import Dims
 from modelgym_cli.graph.editing import inputs_of, op_of
-from modelgym_cli.graph.speed.context import Workbench
+from modelgym_cli.graph.speed.context import RewriteContext
 from modelgym_cli.graph.speed.rowwise import ALONG_AXIS, REDUCTIONS, row_inputs
 
 
-def flatten_rows(bench: Workbench) -> None:
+def flatten_rows(context: RewriteContext) -> None:
     flat: dict[ir.Value, ir.Value] = {}
-    for node in list(bench.graph):
-        if op_of(node) == "Reshape" and bench.may_change(node):
-            before, after = bench.dims(node.inputs[0]), bench.dims(node.outputs[0])
+    for node in list(context.graph):
+        if op_of(node) == "Reshape" and context.may_change(node):
+            before, after = context.dims(node.inputs[0]), context.dims(node.outputs[0])
             if before and after and len(before) == 2 and before[-1] == after[-1]:
                 flat[node.outputs[0]] = inputs_of(node)[0]
-        slots = row_inputs(bench, node) or ()
+        slots = row_inputs(context, node) or ()
         rows = {slot: value for slot in slots if (value := node.inputs[slot]) is not None}
         if not rows or (op_of(node) != "MatMul" and flat.keys().isdisjoint(rows.values())):
             continue
-        shapes = [dims for value in [*rows.values(), *node.outputs] if (dims := bench.dims(value))]
+        shapes = [dims for value in [*rows.values(), *node.outputs] if (dims := context.dims(value))]
         if len(shapes) < len(rows) + len(node.outputs) or not all(isinstance(d[-1], int) and d[-1] for d in shapes):
             continue
         for value, dims in zip(rows.values(), shapes, strict=False):
             if value not in flat:
-                flat[value] = bench.reshape(node, value, (-1, dims[-1]), f"{value.name}.rows")
+                flat[value] = context.reshape(node, value, (-1, dims[-1]), f"{value.name}.rows")
         stated = [value.shape for value in node.outputs]
-        _regroup(bench, node, {slot: flat[value] for slot, value in rows.items()})
+        _regroup(context, node, {slot: flat[value] for slot, value in rows.items()})
         for value, dims, shape in zip(node.outputs, shapes[len(rows) :], stated, strict=True):
-            flat[_restored(bench, node, value, dims, shape)] = value
-        bench.applied += op_of(node) == "MatMul"
+            flat[_restored(context, node, value, dims, shape)] = value
+        context.applied += op_of(node) == "MatMul"
 
 
-def _restored(bench: Workbench, node: ir.Node, value: ir.Value, dims: Dims, stated: ir.Shape | None) -> ir.Value:
+def _restored(context: RewriteContext, node: ir.Node, value: ir.Value, dims: Dims, stated: ir.Shape | None) -> ir.Value:
     """Its readers get the shape they had. Those that are flattened in turn leave this unused."""
-    restored = bench.reshape(node, value, dims, f"{value.name}.unflattened")
+    restored = context.reshape(node, value, dims, f"{value.name}.unflattened")
     reshape = restored.producer()
     assert reshape is not None
-    bench.graph.remove(reshape)
+    context.graph.remove(reshape)
     node.append(reshape)
     restored.shape = stated
     if value.is_graph_output():
@@ -47,7 +47,7 @@ def _restored(bench: Workbench, node: ir.Node, value: ir.Value, dims: Dims, stat
     return restored
 
 
-def _regroup(bench: Workbench, node: ir.Node, rows: dict[int, ir.Value]) -> None:
+def _regroup(context: RewriteContext, node: ir.Node, rows: dict[int, ir.Value]) -> None:
     """Run a row-wise node on these inputs, which have another rank than the ones it had."""
     op = op_of(node)
     for index, value in enumerate(node.inputs):
@@ -56,13 +56,13 @@ def _regroup(bench: Workbench, node: ir.Node, rows: dict[int, ir.Value]) -> None
         elif (
             op != "MatMul" and value is not None and (tensor := value.const_value) is not None and len(tensor.shape) > 1
         ):
-            node.replace_input_with(index, bench.editor.constant(f"{value.name}.row", tensor.numpy().ravel()))
+            node.replace_input_with(index, context.editor.constant(f"{value.name}.row", tensor.numpy().ravel()))
     if op in ALONG_AXIS:
         node.attributes["axis"] = ir.AttrInt64("axis", -1)
     elif op in REDUCTIONS and "axes" in node.attributes:
         node.attributes["axes"] = ir.AttrInt64s("axes", [-1])
     elif op in REDUCTIONS:
-        node.replace_input_with(1, bench.integers("last_axis", [-1]))
+        node.replace_input_with(1, context.integers("last_axis", [-1]))
     for value in node.outputs:
         value.shape = None
-    bench.sizes.visit(node)
+    context.sizes.visit(node)

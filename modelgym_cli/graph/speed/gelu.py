@@ -10,7 +10,7 @@ import numpy as np
 import onnx_ir as ir
 
 from modelgym_cli.graph.editing import constant_scalar, inputs_of, op_of, opset_of
-from modelgym_cli.graph.speed.context import Workbench
+from modelgym_cli.graph.speed.context import RewriteContext
 from modelgym_cli.tensors.feeds import Array
 
 GELU_OPSET = 20
@@ -59,14 +59,14 @@ def _scalar(value: ir.Value) -> float | None:
     return constant_scalar(value) if value.const_value is not None and len(value.const_value.shape) < 2 else None
 
 
-def fuse_gelus(bench: Workbench) -> None:
-    for start, nodes, form in find_gelus(bench.graph):
+def fuse_gelus(context: RewriteContext) -> None:
+    for start, nodes, form in find_gelus(context.graph):
         last = nodes[-1]
-        if opset_of(bench.model) < GELU_OPSET:
-            bench.declined[f"the graph cannot be raised to opset {GELU_OPSET}"] += 1
-        elif bench.may_change(*nodes) and bench.dims(start) != ():
+        if opset_of(context.model) < GELU_OPSET:
+            context.declined[f"the graph cannot be raised to opset {GELU_OPSET}"] += 1
+        elif context.may_change(*nodes) and context.dims(start) != ():
             last.op_type = "Gelu"
             last.resize_inputs(1)
             last.replace_input_with(0, start)
             last.attributes["approximate"] = ir.AttrString("approximate", form)
-            bench.applied += 1
+            context.applied += 1

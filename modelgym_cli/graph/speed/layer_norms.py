@@ -5,25 +5,25 @@ from collections.abc import Iterator
 import onnx_ir as ir
 
 from modelgym_cli.graph.editing import constant_array, constant_scalar, input_at, inputs_of, op_of, opset_of
-from modelgym_cli.graph.speed.context import Workbench
+from modelgym_cli.graph.speed.context import RewriteContext
 
 _OPSET = 17
 
 
-def fuse_layer_norms(bench: Workbench) -> None:
-    for last in bench.nodes("Add") if opset_of(bench.model) >= _OPSET else ():
-        for inputs, epsilon, nodes in _matches(bench, last):
-            if bench.may_change(*nodes):
+def fuse_layer_norms(context: RewriteContext) -> None:
+    for last in context.nodes("Add") if opset_of(context.model) >= _OPSET else ():
+        for inputs, epsilon, nodes in _matches(context, last):
+            if context.may_change(*nodes):
                 last.op_type = "LayerNormalization"
                 last.resize_inputs(3)
                 for index, value in enumerate(inputs):
                     last.replace_input_with(index, value)
                 last.attributes["epsilon"] = ir.AttrFloat32("epsilon", epsilon)
-                bench.applied += 1
+                context.applied += 1
             break
 
 
-def _matches(bench: Workbench, last: ir.Node) -> Iterator[tuple[list[ir.Value], float, list[ir.Node]]]:
+def _matches(context: RewriteContext, last: ir.Node) -> Iterator[tuple[list[ir.Value], float, list[ir.Node]]]:
     """`(x - mean) / sqrt(mean((x - mean) ** 2) + epsilon) * gain + offset`, read from its end."""
     nodes = [last]
     constants: list[ir.Value] = []
@@ -40,12 +40,12 @@ def _matches(bench: Workbench, last: ir.Node) -> Iterator[tuple[list[ir.Value], 
         nodes.append(producer)
         value = inputs_of(producer)[0]
     with_epsilon, variance, square, centring = nodes[-4:]
-    mean, dims = inputs_of(centring)[1].producer(), bench.dims(value)
+    mean, dims = inputs_of(centring)[1].producer(), context.dims(value)
     epsilon = constant_scalar(with_epsilon.inputs[1])
     if not dims or epsilon is None or mean is None or op_of(mean) != "ReduceMean" or mean.inputs[0] is not value:
         return
     is_over_rows = all(_reduces_last_axis(node, len(dims)) for node in (mean, variance))
-    has_shapes = bench.dims(last.outputs[0]) == dims and all(bench.dims(each) == dims[-1:] for each in constants)
+    has_shapes = context.dims(last.outputs[0]) == dims and all(context.dims(each) == dims[-1:] for each in constants)
     if is_over_rows and has_shapes and centred is centring.outputs[0] and constant_scalar(square.inputs[1]) == 2:
         yield [value, *constants], epsilon, [*nodes, mean]
 

@@ -7,7 +7,7 @@ import numpy as np
 import onnx_ir as ir
 
 from modelgym_cli.graph.editing import input_at, inputs_of, lazy_tensor, op_of
-from modelgym_cli.graph.speed.context import Workbench
+from modelgym_cli.graph.speed.context import RewriteContext
 from modelgym_cli.tensors.feeds import Array
 
 
@@ -55,7 +55,7 @@ def is_row_of(value: ir.Value, width: int) -> bool:
 
 
 def set_weights(
-    bench: Workbench,
+    context: RewriteContext,
     linear: Linear,
     suffix: str,
     width: int,
@@ -65,7 +65,7 @@ def set_weights(
     """Give the node new constants, since the old ones may be shared."""
 
     def constant(role: str, make: Callable[[], Array], shape: Sequence[int]) -> ir.Value:
-        return bench.editor.constant(f"{node.name}.{suffix}.{role}", lazy_tensor(make, linear.weight.dtype, shape))
+        return context.editor.constant(f"{node.name}.{suffix}.{role}", lazy_tensor(make, linear.weight.dtype, shape))
 
     node = linear.node
     if linear.is_transposed:

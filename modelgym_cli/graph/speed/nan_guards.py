@@ -10,25 +10,25 @@ import onnx_ir as ir
 
 from modelgym_cli.graph.analysis.attention import Attention, find_attention
 from modelgym_cli.graph.editing import MOVES_VALUES, inputs_of, op_of
-from modelgym_cli.graph.speed.context import Workbench
+from modelgym_cli.graph.speed.context import RewriteContext
 
 _DEEPEST = 16
 
 
-def drop_nan_guards(bench: Workbench) -> None:
-    for attention in find_attention(bench.graph):
+def drop_nan_guards(context: RewriteContext) -> None:
+    for attention in find_attention(context.graph):
         weights = attention.softmax.outputs[0]
         for guard in weights.consumers():
             test = inputs_of(guard)[0].producer()
             if op_of(guard) != "Where" or test is None or op_of(test) != "IsNaN" or test.inputs[0] is not weights:
                 continue
-            if guard.inputs[2] is not weights or bench.dims(guard.outputs[0]) != bench.dims(weights):
+            if guard.inputs[2] is not weights or context.dims(guard.outputs[0]) != context.dims(weights):
                 continue
             if _may_reach_infinity(attention):
-                bench.declined["the mask can make a whole row -inf, and the guard gives that row zeros"] += 1
+                context.declined["the mask can make a whole row -inf, and the guard gives that row zeros"] += 1
             else:
-                bench.replace(guard.outputs[0], weights)
-                bench.applied += 1
+                context.replace(guard.outputs[0], weights)
+                context.applied += 1
 
 
 def _may_reach_infinity(attention: Attention) -> bool:

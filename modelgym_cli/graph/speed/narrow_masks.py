@@ -10,16 +10,16 @@ from modelgym_cli.graph.analysis.attention import find_attention
 from modelgym_cli.graph.analysis.shape_inference import ELEMENTWISE
 from modelgym_cli.graph.analysis.symbolic_sizes import Size
 from modelgym_cli.graph.editing import constant_scalar, inputs_of, op_of
-from modelgym_cli.graph.speed.context import Workbench
+from modelgym_cli.graph.speed.context import RewriteContext
 
 # A mask is made in a few steps. Anything deeper is another part of the network.
 _DEEPEST = 16
 
 
-def narrow_masks(bench: Workbench) -> None:
-    narrower = _Narrower(bench)
-    order = {node: position for position, node in enumerate(bench.graph)}
-    operands = dict.fromkeys(each for attention in find_attention(bench.graph) for each in attention.operands())
+def narrow_masks(context: RewriteContext) -> None:
+    narrower = _Narrower(context)
+    order = {node: position for position, node in enumerate(context.graph)}
+    operands = dict.fromkeys(each for attention in find_attention(context.graph) for each in attention.operands())
     for step, index in sorted(operands, key=lambda operand: order[operand[0]]):
         mask = step.inputs[index]
         assert mask is not None
@@ -27,22 +27,22 @@ def narrow_masks(bench: Workbench) -> None:
         if narrow is mask or mask.const_value is not None:
             continue
         inputs = [narrow if value is mask else value for value in inputs_of(step)]
-        shapes = [dims for value in inputs if (dims := bench.dims(value)) is not None]
-        if len(shapes) < len(inputs) or bench.sizes.symbols.broadcast(shapes) != bench.dims(step.outputs[0]):
-            bench.declined["the scores' shape is not known to cover the mask's"] += 1
+        shapes = [dims for value in inputs if (dims := context.dims(value)) is not None]
+        if len(shapes) < len(inputs) or context.sizes.symbols.broadcast(shapes) != context.dims(step.outputs[0]):
+            context.declined["the scores' shape is not known to cover the mask's"] += 1
             continue
         if op_of(step) == "Add" and constant_scalar(narrow) == 0:
-            bench.replace(step.outputs[0], inputs[1 - index])
+            context.replace(step.outputs[0], inputs[1 - index])
         else:
             step.replace_input_with(index, narrow)
-        bench.applied += 1
+        context.applied += 1
 
 
 class _Narrower:
     """Makes tensors that give the original when they are broadcast to its shape."""
 
-    def __init__(self, bench: Workbench) -> None:
-        self._bench = bench
+    def __init__(self, context: RewriteContext) -> None:
+        self._bench = context
         self._done: dict[ir.Value, ir.Value] = {}
         self._made: dict[tuple[object, ...], ir.Value] = {}
 

@@ -3,18 +3,18 @@
 import onnx_ir as ir
 
 from modelgym_cli.graph.editing import input_at, inputs_of, lazy_tensor
-from modelgym_cli.graph.speed.context import Workbench
+from modelgym_cli.graph.speed.context import RewriteContext
 
 # Convolution kernels pad the channels to 8, which wastes most of the work on 3.
 _MOST_CHANNELS = 4
 
 
-def multiply_patches(bench: Workbench) -> None:
-    for node in bench.nodes("Conv"):
+def multiply_patches(context: RewriteContext) -> None:
+    for node in context.nodes("Conv"):
         image, weight = inputs_of(node)[:2]
-        dims, kernel, attributes = bench.dims(image) or (), bench.dims(weight) or (), node.attributes
+        dims, kernel, attributes = context.dims(image) or (), context.dims(weight) or (), node.attributes
         sizes = [size for size in (*dims[1:], *kernel) if isinstance(size, int)]
-        if len(sizes) != 7 or weight.const_value is None or not bench.may_change(node):
+        if len(sizes) != 7 or weight.const_value is None or not context.may_change(node):
             continue
         channels, height, width, features, _, tall, wide = sizes
         is_plain = (
@@ -27,19 +27,19 @@ def multiply_patches(bench: Workbench) -> None:
         if not is_plain or not tiles or channels > _MOST_CHANNELS or tall * wide == 1:
             continue
         rows, columns, depth, stem = height // tall, width // wide, channels * tall * wide, node.name or ""
-        cut = bench.reshape(node, image, (-1, channels, rows, tall, columns, wide), f"{stem}.cut")
-        ordered = bench.add(node, "Transpose", [cut], f"{stem}.ordered", {"perm": [0, 2, 4, 1, 3, 5]})
-        patches = bench.reshape(node, ordered, (-1, depth), f"{stem}.patches")
-        matrix = bench.editor.constant(f"{stem}.matrix", _as_matrix(weight.const_value, features, depth))
+        cut = context.reshape(node, image, (-1, channels, rows, tall, columns, wide), f"{stem}.cut")
+        ordered = context.add(node, "Transpose", [cut], f"{stem}.ordered", {"perm": [0, 2, 4, 1, 3, 5]})
+        patches = context.reshape(node, ordered, (-1, depth), f"{stem}.patches")
+        matrix = context.editor.constant(f"{stem}.matrix", _as_matrix(weight.const_value, features, depth))
         bias = [value] if (value := input_at(node, 2)) is not None else []
-        embedded = bench.add(node, "Gemm", [patches, matrix, *bias], f"{stem}.embedded", {"transB": 1})
-        tokens = bench.reshape(node, embedded, (-1, rows * columns, features), f"{stem}.tokens")
+        embedded = context.add(node, "Gemm", [patches, matrix, *bias], f"{stem}.embedded", {"transB": 1})
+        tokens = context.reshape(node, embedded, (-1, rows * columns, features), f"{stem}.tokens")
         # These two cancel against the reshape and transpose that make tokens of the result.
-        planes = bench.add(node, "Transpose", [tokens], f"{stem}.planes", {"perm": [0, 2, 1]})
-        shaped = bench.reshape(node, planes, (-1, features, rows, columns), f"{stem}.convolved")
-        bench.supersede(node.outputs[0], shaped)
-        bench.take_name(node, embedded)
-        bench.applied += 1
+        planes = context.add(node, "Transpose", [tokens], f"{stem}.planes", {"perm": [0, 2, 1]})
+        shaped = context.reshape(node, planes, (-1, features, rows, columns), f"{stem}.convolved")
+        context.supersede(node.outputs[0], shaped)
+        context.take_name(node, embedded)
+        context.applied += 1
 
 
 def _as_matrix(kernel: ir.TensorProtocol, features: int, depth: int) -> ir.TensorProtocol:

@@ -15,7 +15,7 @@ from modelgym_cli.graph.repair.opset import OpsetError, convert_opset
 from modelgym_cli.graph.speed.alignment import align_widths
 from modelgym_cli.graph.speed.biases import fold_biases
 from modelgym_cli.graph.speed.channel_scales import fold_channel_scales
-from modelgym_cli.graph.speed.context import Workbench
+from modelgym_cli.graph.speed.context import RewriteContext
 from modelgym_cli.graph.speed.flat_rows import flatten_rows
 from modelgym_cli.graph.speed.gelu import GELU_OPSET, find_gelus, fuse_gelus
 from modelgym_cli.graph.speed.layer_norms import fuse_layer_norms
@@ -30,7 +30,7 @@ from modelgym_cli.graph.speed.scales import fold_scales
 from modelgym_cli.graph.speed.shape_reads import read_sizes_early
 from modelgym_cli.graph.speed.stems import fold_stem_pixels
 
-Passes = tuple[tuple[str, Callable[[Workbench], None]], ...]
+Passes = tuple[tuple[str, Callable[[RewriteContext], None]], ...]
 
 ANY_MODEL: Passes = (("channel-scales", fold_channel_scales), ("folded-stem", fold_stem_pixels))
 # Only transformers were measured to gain from these.
@@ -70,9 +70,9 @@ def nodes_on_one_token(model: ir.Model) -> set[str]:
         return set()
     copy = model.clone()
     for run in (read_sizes_early, simplify_layout):
-        run(Workbench(copy, ()))
+        run(RewriteContext(copy, ()))
         remove_unused(copy)
-    return {node.name or "" for _, _, feeding in find_picks(Workbench(copy, ())) for node in feeding}
+    return {node.name or "" for _, _, feeding in find_picks(RewriteContext(copy, ())) for node in feeding}
 
 
 def optimize(model: ir.Model, protected: Collection[str], is_quantized: bool) -> tuple[SpeedRewrite, ...]:
@@ -86,11 +86,11 @@ def optimize(model: ir.Model, protected: Collection[str], is_quantized: bool) ->
     for name, run in passes:
         if is_quantized and run in FLOAT_ONLY:
             continue
-        bench = Workbench(model, protected)
-        run(bench)
+        context = RewriteContext(model, protected)
+        run(context)
         remove_unused(model)
-        applied[name] += bench.applied
-        declined[name] = bench.declined
+        applied[name] += context.applied
+        declined[name] = context.declined
     return tuple(
         SpeedRewrite(name, count, dict(declined[name])) for name, count in applied.items() if count or declined[name]
     )

@@ -8,15 +8,15 @@ import numpy as np
 import onnx_ir as ir
 
 from modelgym_cli import progress
-from modelgym_cli.cpu.session import Reference
-from modelgym_cli.data.batching import batch_range
+from modelgym_cli.cpu.session import CpuSession
 from modelgym_cli.errors import InputError
-from modelgym_cli.graph.io.saving import staged
+from modelgym_cli.graph.io.saving import temporary_onnx_file
 from modelgym_cli.graph.precision.probes import exposed, peak_outputs, shape_outputs
 from modelgym_cli.rewriting.calibration.histogram import Histogram
-from modelgym_cli.rewriting.calibration.padding import real_positions, single_samples
 from modelgym_cli.settings.shapes import AxisRange
+from modelgym_cli.tensors.batching import batch_range
 from modelgym_cli.tensors.feeds import Array, Feed
+from modelgym_cli.tensors.padding import real_positions, single_samples
 from modelgym_cli.tensors.signature import Signature
 
 # Between these no decision depends on a peak, so the manifest need not carry it.
@@ -54,7 +54,7 @@ class Observations:
     runs: int = 0
     samples: int = 0
 
-    def remarkable_peaks(self) -> dict[str, float]:
+    def extreme_amax(self) -> dict[str, float]:
         low, high = _UNREMARKABLE
         return {name: peak for name, peak in self.peaks.items() if peak and not low < peak < high}
 
@@ -68,8 +68,8 @@ def observe(
 ) -> Observations:
     """Peaks for every tensor, histograms for the `watched`, and channel statistics for some of those."""
     tensors = {value.name or "": value for value in watched if value.graph is model.graph}
-    with peak_outputs(model) as probes, exposed(model, tensors.values()), staged(model) as path:
-        reference = Reference(path)
+    with peak_outputs(model) as probes, exposed(model, tensors.values()), temporary_onnx_file(model) as path:
+        reference = CpuSession(path)
     seen = Observations(dict.fromkeys(probes.values(), 0.0), {name: Histogram() for name in tensors})
     batch = batch_range(signature.inputs, AxisRange(1, 1, 1))
     rng = np.random.default_rng(0)
@@ -109,7 +109,7 @@ def tensor_shapes(model: ir.Model, feed: Feed, values: Iterable[ir.Value]) -> Ma
     """From a real run, since shape inference gives up at a computed Reshape."""
     with (
         shape_outputs(model, [value for value in values if value.graph is model.graph]) as probes,
-        staged(model) as path,
+        temporary_onnx_file(model) as path,
     ):
-        reference = Reference(path)
+        reference = CpuSession(path)
     return {probes[probe]: tuple(shape.tolist()) for probe, shape in reference.run(feed, list(probes)).items()}

@@ -9,12 +9,12 @@ from modelgym_cli.errors import InputError
 from modelgym_cli.formats.rewrite_report import Measurements
 from modelgym_cli.formats.tables.table import INT8_MAX, TENSORRT_CACHE, Table
 from modelgym_cli.graph.analysis.magnitudes import Magnitudes
-from modelgym_cli.graph.analysis.weight_layers import Product, residual_inputs
+from modelgym_cli.graph.analysis.weight_layers import WeightLayer, residual_inputs
 from modelgym_cli.graph.editing import all_values, inputs_of
 from modelgym_cli.graph.precision.masks import find_masks
 from modelgym_cli.graph.precision.qdq import INT8, LARGEST, smoothing_factors
 from modelgym_cli.rewriting.calibration.observe import Observations, observe, tensor_shapes
-from modelgym_cli.rewriting.calibration.sensitivity import harmful_tensors
+from modelgym_cli.rewriting.calibration.sensitivity import sensitive_tensors
 from modelgym_cli.rewriting.calibration.smoothing import choose_smoothing
 from modelgym_cli.settings.precision import CalibrationMethod
 from modelgym_cli.tensors.feeds import Feed
@@ -29,15 +29,15 @@ def measure_ranges(
     model: ir.Model,
     signature: Signature,
     samples: Iterable[Feed],
-    products: Sequence[Product],
+    products: Sequence[WeightLayer],
     method: CalibrationMethod,
     storage: ir.DataType,
     *,
     smooth: bool,
-    spare_harmful: bool = True,
+    skip_sensitive: bool = True,
 ) -> tuple[Measurements, Observations]:
     """`products` are those whose activations are to be quantized."""
-    readers: dict[str, list[Product]] = {}
+    readers: dict[str, list[WeightLayer]] = {}
     for product in products:
         readers.setdefault(product.tensor, []).append(product)
     skips = [inputs_of(node)[slot] for node, slot in residual_inputs(products)]
@@ -53,28 +53,28 @@ def measure_ranges(
             smoothing[name], ranges[name] = chosen
     harmful = {}
     rounded = [product for product in products if ranges.get(product.tensor)]
-    if rounded and spare_harmful:
+    if rounded and skip_sensitive:
         steps = {
             name: np.asarray(amax / LARGEST[storage] * (smoothing_factors(smoothing[name]) if name in smoothing else 1))
             for name, amax in ranges.items()
         }
-        work = product_work(model, products, seen.trial_samples[0])
-        harmful = harmful_tensors(model, signature, rounded, steps, storage, seen.trial_samples, work)
+        work = count_macs(model, products, seen.trial_samples[0])
+        harmful = sensitive_tensors(model, signature, rounded, steps, storage, seen.trial_samples, work)
     scales = {name: amax / INT8_MAX for name, amax in ranges.items()}
-    return Measurements(seen.remarkable_peaks(), scales, smoothing, harmful), seen
+    return Measurements(seen.extreme_amax(), scales, smoothing, harmful), seen
 
 
 def measure_table(
     model: ir.Model,
     signature: Signature,
     samples: Iterable[Feed],
-    products: Sequence[Product],
+    products: Sequence[WeightLayer],
     method: CalibrationMethod,
-    spare_harmful: bool = True,
+    skip_sensitive: bool = True,
 ) -> tuple[Table, dict[str, float], int]:
     """A TensorRT cache, the tensors that it leaves in float with their errors, and the number of samples."""
     measured, seen = measure_ranges(
-        model, signature, samples, products, method, INT8, smooth=False, spare_harmful=spare_harmful
+        model, signature, samples, products, method, INT8, smooth=False, skip_sensitive=skip_sensitive
     )
     # TensorRT's own calibrator wants a range for every tensor, not only for the products' inputs.
     scales = {name: peak / INT8_MAX for name, peak in seen.peaks.items() if peak <= _LARGEST_SIGNAL}
@@ -93,7 +93,7 @@ def measure_table(
     return table, dict(measured.harmful), seen.samples
 
 
-def product_work(model: ir.Model, products: Sequence[Product], feed: Feed | None) -> dict[str, int]:
+def count_macs(model: ir.Model, products: Sequence[WeightLayer], feed: Feed | None) -> dict[str, int]:
     """Each product's multiply-adds for this input. With none, its weight's size."""
     values = [value for product in products for value in (product.activation, product.node.outputs[0])]
     shapes = {} if feed is None else tensor_shapes(model, feed, values)

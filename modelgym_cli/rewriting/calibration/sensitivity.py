@@ -7,13 +7,13 @@ import numpy as np
 import onnx_ir as ir
 
 from modelgym_cli import progress
-from modelgym_cli.cpu.session import Reference
-from modelgym_cli.graph.analysis.weight_layers import Product
-from modelgym_cli.graph.io.saving import staged
+from modelgym_cli.cpu.session import CpuSession
+from modelgym_cli.graph.analysis.weight_layers import WeightLayer
+from modelgym_cli.graph.io.saving import temporary_onnx_file
 from modelgym_cli.graph.precision.probes import exposed, switchable_rounding
 from modelgym_cli.graph.speed.pipeline import nodes_on_one_token
-from modelgym_cli.rewriting.calibration.padding import real_positions
 from modelgym_cli.tensors.feeds import Array, Feed
+from modelgym_cli.tensors.padding import real_positions
 from modelgym_cli.tensors.signature import Signature
 
 # A model whose relative L2 error from rounding activations is over this has outliers that few samples understate.
@@ -26,10 +26,10 @@ LEAST_SHARE = 0.7
 _TRIAL_WORK = 6.5e9
 
 
-def harmful_tensors(
+def sensitive_tensors(
     model: ir.Model,
     signature: Signature,
-    products: Sequence[Product],
+    products: Sequence[WeightLayer],
     steps: Mapping[str, Array],
     storage: ir.DataType,
     samples: Sequence[Feed],
@@ -45,9 +45,9 @@ def harmful_tensors(
     with (
         switchable_rounding(model, products, steps, storage) as switches,
         exposed(model, [last]),
-        staged(model) as path,
+        temporary_onnx_file(model) as path,
     ):
-        reference = Reference(path)
+        reference = CpuSession(path)
 
     def run(feed: Feed, rounded: Collection[str]) -> list[Array]:
         flags = {switch: np.array(name in rounded) for name, switch in switches.items()}

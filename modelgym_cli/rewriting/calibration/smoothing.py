@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from modelgym_cli.graph.analysis.weight_layers import Product
+from modelgym_cli.graph.analysis.weight_layers import WeightLayer
 from modelgym_cli.graph.precision.qdq import SMOOTHING_STEP, smoothing_factors
 from modelgym_cli.rewriting.calibration.observe import ChannelStatistics
 from modelgym_cli.tensors.feeds import Array
@@ -25,7 +25,7 @@ _HEADROOM = 1.1
 
 
 def choose_smoothing(
-    products: Sequence[Product], statistics: ChannelStatistics, plain_amax: float
+    products: Sequence[WeightLayer], statistics: ChannelStatistics, plain_amax: float
 ) -> tuple[list[int], float] | None:
     """Each channel's factor as a power of SMOOTHING_STEP, and the smoothed range. None if it would not pay."""
     if not statistics.peaks.any():

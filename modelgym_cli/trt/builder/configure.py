@@ -32,14 +32,14 @@ class Configuration:
 
     def apply(self, settings: BuilderSettings, tf32: bool, dla_cores: int) -> None:
         config, pool = self._config, self._sdk.api.MemoryPoolType.WORKSPACE
-        for name, alternative in self._sdk.lacking_settings.items():
+        for name, alternative in self._sdk.unsupported_settings.items():
             if getattr(settings, name):
                 raise UnavailableError(f"{self._sdk} has no {flag_name(name)}.", alternative)
         if settings.version_compatible and not settings.exclude_lean_runtime and not self._sdk.has_lean_runtime:
             raise UnavailableError(
                 f"{self._sdk} has no lean runtime for --version-compatible to embed.", "Add --exclude-lean-runtime."
             )
-        self.no_effect |= {name: why for name, why in self._sdk.idle_settings.items() if getattr(settings, name)}
+        self.no_effect |= {name: why for name, why in self._sdk.ignored_settings.items() if getattr(settings, name)}
         config.set_memory_pool_limit(pool, settings.workspace_bytes)
         self._confirm("workspace_bytes", settings.workspace_bytes, config.get_memory_pool_limit(pool))
         self.switch("tf32", tf32)
@@ -48,7 +48,7 @@ class Configuration:
         for name in _NUMBERS:
             self._attribute(name, getattr(settings, name))
         for name, enum in _CHOICES.items():
-            if self._sdk.members(enum) and name not in self._sdk.lacking_settings:
+            if self._sdk.members(enum) and name not in self._sdk.unsupported_settings:
                 given = getattr(settings, name) or _DEFAULT_CHOICES.get(name)
                 self._attribute(name, None if given is None else self._member(name, enum, str(given)))
         self._tactic_sources(settings.tactic_sources)

@@ -15,6 +15,8 @@ import numpy as np
 
 from modelgym_cli.errors import InputError, choices_hint
 from modelgym_cli.files.inputs import StrPath
+from modelgym_cli.formats.manifest import Manifest
+from modelgym_cli.settings.engine import EngineOptions
 from modelgym_cli.settings.shapes import Shape, shape_text
 from modelgym_cli.tensors.feeds import Array, Feed, conform, profile_shapes
 from modelgym_cli.tensors.profiles import best_profile
@@ -198,6 +200,18 @@ class Engine:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+
+def open_engine(source: Path | memoryview, options: EngineOptions, manifest: Manifest | None) -> Engine:
+    """Load an engine with these options, on the DLA core that its manifest names, if any."""
+    return Engine(
+        source,
+        sdk=options.sdk,
+        device=options.device,
+        plugins=options.plugins,
+        dla_core=manifest.settings.get("dla_core") if manifest else None,
+        allow_host_code=options.allow_host_code,
+    )
 
 
 def _like(tensor: Borrowed) -> Array:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from modelgym_cli.errors import InputError, MgymError, UnavailableError
-from modelgym_cli.files.inputs import PLAN_MAGIC, is_plan, plan_start, read_head, refuse_impostor
+from modelgym_cli.files.inputs import PLAN_MAGIC, is_plan, plan_start, read_head, refuse_wrong_file_type
 from modelgym_cli.settings.shapes import ShapeProfile
 from modelgym_cli.tensors.profiles import Profile
 from modelgym_cli.tensors.signature import TensorSpec
@@ -49,7 +49,7 @@ def check_is_plan(path: Path) -> None:
     if is_plan(path):
         return
     head = read_head(path, "engine")
-    refuse_impostor(path, head, "a TensorRT engine")
+    refuse_wrong_file_type(path, head, "a TensorRT engine")
     if head[0] == 0x08:
         raise InputError(f"{path} looks like an ONNX model, not an engine.", f"Build it with: mgym build {path}")
 

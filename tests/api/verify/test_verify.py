@@ -14,7 +14,7 @@ from modelgym_cli import InputError, PrecisionSettings, ShapeSettings, verify
 from modelgym_cli.api.verify.cases import Case
 from modelgym_cli.api.verify.expectation import Recipe
 from modelgym_cli.api.verify.locate import Locator, simulate
-from modelgym_cli.formats.rewrite_report import SdkForms
+from modelgym_cli.formats.rewrite_report import SdkCapabilities
 from modelgym_cli.graph.source import Source
 from modelgym_cli.metrics.tensor_error import ErrorTally
 from modelgym_cli.tensors.feeds import conform
@@ -177,7 +177,7 @@ def test_locate_in_an_engine_and_a_fault_that_exposing_hides(fused):
             node.op_type = "Abs"
         return simulate(model, feed)
 
-    recipe = Recipe(Path("m.onnx"), PrecisionSettings(), profile, SdkForms())
+    recipe = Recipe(Path("m.onnx"), PrecisionSettings(), profile, SdkCapabilities())
     found = Locator(recipe, engine, Case("", graphs.samples("m.onnx", 2), 2), "hidden", 2e-2).locate([], is_engine=True)
     assert (found.hidden, found.mends, "node_act2" in found.keep_fp32) == (fused, True, True)
     assert found.node in (("node_up2", "node_act2") if fused else ("node_act2",))

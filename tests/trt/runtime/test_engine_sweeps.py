@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from modelgym_cli import Engine, OnnxExporter, PrecisionSettings, TensorRTBuilder, verify
-from modelgym_cli.formats.rewrite_report import SdkForms
+from modelgym_cli.formats.rewrite_report import SdkCapabilities
 from modelgym_cli.graph.io.saving import save_model
 from modelgym_cli.trt.sdk import load_sdk
 from tests.support import checkpoints, graphs
@@ -65,7 +65,7 @@ def test_forms_that_rtx_1_6_gets_wrong_are_blamed_on_the_engine(mgym, make, prec
     sdk = load_sdk()
     if (sdk.name, sdk.release) != ("rtx", (1, 6)):
         pytest.skip("these faults are known on TensorRT-RTX 1.6")
-    model, _ = graphs.rewritten(make("m.onnx"), precision, SdkForms(), calib_data=[graphs.samples("m.onnx")])
+    model, _ = graphs.rewritten(make("m.onnx"), precision, SdkCapabilities(), calib_data=[graphs.samples("m.onnx")])
     save_model(model, Path("q.onnx"))
     assert "wrong results" in mgym("build", "q.onnx").stderr
     result = mgym("verify", "q.onnx", "--locate", "--json", code=1).json
