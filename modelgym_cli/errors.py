@@ -1,4 +1,4 @@
-"""The errors that mgym raises. Each says what failed, what to do next, and its exit code."""
+"""The errors that mgym raises, and helpers that word them. Each says what failed and what to do next."""
 
 import difflib
 import importlib
@@ -9,9 +9,15 @@ _NAMES_SHOWN = 12
 
 
 class MgymError(Exception):
-    """The base of every error that mgym raises on purpose."""
+    """The base of every error that mgym raises on purpose.
+
+    Args:
+        message: What failed.
+        hint: What to do next.
+    """
 
     exit_code = 4
+    """What the `mgym` command exits with when this error ends it."""
 
     def __init__(self, message: str, hint: str = "") -> None:
         super().__init__(message, hint)
@@ -23,19 +29,19 @@ class MgymError(Exception):
 
 
 class CheckFailedError(MgymError):
-    """A check ran and failed."""
+    """A check ran to its end, and the model did not pass it."""
 
     exit_code = 1
 
 
 class InputError(MgymError, ValueError):
-    """Bad usage or a bad input file."""
+    """An argument or an input file is not usable."""
 
     exit_code = 2
 
 
 class UnavailableError(MgymError):
-    """This machine cannot do it."""
+    """This machine lacks something that the work needs, such as a GPU, memory or disk space."""
 
     exit_code = 3
 
@@ -49,11 +55,12 @@ class ToolError(MgymError):
 
 
 def install_command(extra: str) -> str:
+    """Return the command that installs mgym from its checkout, with this extra if one is named."""
     return f"pip install '.[{extra}]'" if extra else "pip install ."
 
 
 def require(module: str, extra: str, purpose: str) -> ModuleType:
-    """Import an optional package, or say which extra brings it."""
+    """Import an optional package, or raise an error that says that `purpose` needs it and which extra brings it."""
     try:
         return importlib.import_module(module)
     except ImportError as error:
@@ -64,20 +71,24 @@ def require(module: str, extra: str, purpose: str) -> ModuleType:
 
 
 def first_line(error: BaseException) -> str:
+    """Return the first line of an error's message, or the name of its type if it has no message."""
     lines = str(error).strip().splitlines()
     return lines[0] if lines else type(error).__name__
 
 
 def listing(names: Iterable[object]) -> str:
-    """Names for a message, cut short when there are many."""
-    known = [str(name) for name in names]
-    more = f" and {len(known) - _NAMES_SHOWN} more" if len(known) > _NAMES_SHOWN else ""
-    return ", ".join(known[:_NAMES_SHOWN]) + more if known else "none"
+    """Join names with commas for a message, and cut the list short if it is long."""
+    texts = [str(name) for name in names]
+    if not texts:
+        return "none"
+    shown = ", ".join(texts[:_NAMES_SHOWN])
+    hidden = len(texts) - _NAMES_SHOWN
+    return f"{shown} and {hidden} more" if hidden > 0 else shown
 
 
 def choices_hint(given: str, allowed: Iterable[str], what: str) -> str:
-    """List what exists, with the nearest spelling first."""
+    """Return a hint for an unknown name: the nearest spelling, then the allowed names under the label `what`."""
     names = list(allowed)
+    choices = f"{what}: {listing(names)}."
     nearest = difflib.get_close_matches(given, names, n=1)
-    guess = f"Did you mean '{nearest[0]}'? " if nearest else ""
-    return f"{guess}{what}: {listing(names)}."
+    return f"Did you mean '{nearest[0]}'? {choices}" if nearest else choices

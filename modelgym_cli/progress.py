@@ -1,4 +1,4 @@
-"""How the library reports long work without knowing who is watching."""
+"""Lets the library report long work without knowing who is watching."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -6,28 +6,49 @@ from contextvars import ContextVar
 
 
 class Reporter:
-    """Shows nothing. Subclass it and pass it to `reporting_to` to follow long work."""
+    """Receives progress, and shows none of it. Subclass it and pass it to `reporting_to` to follow long work."""
 
     def start(self, description: str, total: int | None, *, minor: bool = False) -> int:
-        """Begin a task and return its id. A minor task is too short-lived for a log."""
+        """Begin a task, and return the id that `advance` and `finish` will be given. Tasks may overlap.
+
+        Args:
+            description: What is being done, such as "Building engine".
+            total: The number of steps, or None if it is not known.
+            minor: Whether the task is too short-lived for a log.
+        """
         return 0
 
     def advance(self, task: int, steps: int) -> None:
-        """Count finished steps."""
+        """Count finished steps.
+
+        Args:
+            task: The id that `start` returned.
+            steps: How many were finished since the last call.
+        """
 
     def finish(self, task: int) -> None:
-        """End a task, whether or not it succeeded."""
+        """End a task, whether or not it succeeded.
+
+        Args:
+            task: The id that `start` returned.
+        """
 
 
 _reporter: ContextVar[Reporter | None] = ContextVar("reporter", default=None)
 
 
 def current_reporter() -> Reporter:
+    """Return the reporter of the innermost `reporting_to` block, or a silent one."""
     return _reporter.get() or Reporter()
 
 
 @contextmanager
 def reporting_to(reporter: Reporter) -> Iterator[None]:
+    """Send the progress of the work inside this `with` block to a reporter.
+
+    Args:
+        reporter: The object to tell when each task starts, advances and finishes.
+    """
     token = _reporter.set(reporter)
     try:
         yield
@@ -37,10 +58,10 @@ def reporting_to(reporter: Reporter) -> Iterator[None]:
 
 @contextmanager
 def task(description: str, total: int | None = None) -> Iterator[Callable[[int], None]]:
-    """Report a stretch of work. Yields a function that counts finished steps."""
+    """Report the `with` block as one task, and yield a function that counts its finished steps."""
     reporter = current_reporter()
-    started = reporter.start(description, total)
+    task_id = reporter.start(description, total)
     try:
-        yield lambda steps: reporter.advance(started, steps)
+        yield lambda steps: reporter.advance(task_id, steps)
     finally:
-        reporter.finish(started)
+        reporter.finish(task_id)

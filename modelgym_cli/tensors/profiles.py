@@ -1,334 +1,135 @@
-"""Resolves shape settings against a model's inputs into optimization profiles."""
+"""Resolves shape settings against a model's inputs into TensorRT's optimization profiles.
+
+Each dynamic axis gets a range first, from a flag, from the export's metadata or from the default for its role.
+The inputs' shapes then follow from the ranges of their axes.
+"""
 
 import logging
 import math
-import re
 import shlex
-from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 from modelgym_cli.errors import InputError, choices_hint, listing
 from modelgym_cli.settings.shapes import AxisRange, Shape, ShapeProfile, ShapeSettings, shape_text
+from modelgym_cli.tensors.axes import AxisRole, AxisRoles, axes_called, axes_with_role, is_unnamed, with_summed_ranges
+from modelgym_cli.tensors.axes import axis_roles as axis_roles
+from modelgym_cli.tensors.axes import with_sums as with_sums
 from modelgym_cli.tensors.signature import AxisLimit, Signature, TensorSpec
 
 _log = logging.getLogger(__name__)
 
 # The range of every input, by name.
 Profile = Mapping[str, ShapeProfile]
+# The range of every dynamic axis, by name.
+Ranges = dict[str, AxisRange]
 
 DEFAULT_OPT_BATCH = 8
 DEFAULT_MAX_BATCH = 32
 DEFAULT_SEQ_LEN = 128
 
-# Such an axis shares its range with the others in its role, since no name says that it differs.
-_UNNAMED = re.compile(r".*\[\d+\]|unk__\d+")
-_BATCH_NAME = re.compile(r"(dynamic_)?batch(_?size)?", re.IGNORECASE)
-_SEQUENCE_NAME = re.compile(r"((max|encoder|decoder|input)_)?seq(uence)?(_?len(gth)?)?", re.IGNORECASE)
-_PAST_NAME = re.compile(r"past_(decoder_)?seq(uence)?(_?len(gth)?)?", re.IGNORECASE)
-
 
 def resolve_profiles(signature: Signature, settings: ShapeSettings) -> list[Profile]:
-    """Profile 0 is the general one; each pin adds one more."""
-    inputs = {spec.name: spec for spec in signature.inputs}
-    for spec in signature.inputs:
-        if spec.shape is None:
-            raise InputError(
-                f"The input '{spec.name}' has no shape in the file, not even a rank.",
-                "TensorRT needs the rank. Export the model again with its input shapes.",
-            )
-    stated = _stated_profiles(settings.profiles, inputs)
-    roles = axis_roles(signature.inputs)
-    ranges = known_ranges(signature, settings)
-    _refuse_unsettled([axis for axis in roles if axis not in ranges], signature.inputs)
+    """Return the profiles to build an engine with.
 
-    variants = [ranges]
-    if "past" in roles.values():
-        # A decoder spends its time on one token after another, which deserves kernels of its own.
-        steps = [axis for axis in roles if roles[axis] == "sequence" and not axis.startswith("encoder")]
-        if any(ranges[axis].min == 1 < ranges[axis].max for axis in steps):
-            variants.append(_with_summed_ranges(ranges | dict.fromkeys(steps, AxisRange(1, 1, 1)), roles))
+    Profile 0 is the general one. A decoder with a cache gets one more for single tokens, and so does each pin.
+    """
+    _check_ranks_known(signature.inputs)
+    stated = _stated_profiles(signature.inputs, settings)
+    roles = axis_roles(signature.inputs)
+    general = known_ranges(signature, settings)
+    _check_all_resolved(signature.inputs, roles, general)
+
+    variants = [general]
+    if single_token := _single_token_ranges(general, roles):
+        variants.append(single_token)
     for pin in settings.pins:
-        sizes = {axis: given.opt for axis, given in ranges.items()}
-        sizes |= {axis: size for name, size in pin.items() for axis in _axes_called(name, roles, "--pin")}
-        exact = {axis: AxisRange(size, size, size) for axis, size in with_sums(sizes).items()}
-        if exact not in variants:
-            variants.append(exact)
-    for variant in variants:
-        _check_limits(variant, signature.axis_limits)
-    return [{name: _input_range(spec, each, stated) for name, spec in inputs.items()} for each in variants]
+        pinned = _pinned_ranges(pin, general, roles)
+        if pinned not in variants:
+            variants.append(pinned)
+    for ranges in variants:
+        _check_limits(ranges, signature.axis_limits)
+    return [_profile_of(signature.inputs, ranges, stated) for ranges in variants]
 
 
 def resolve_within(signature: Signature, settings: ShapeSettings, built_for: Sequence[Profile]) -> Sequence[Profile]:
-    """An engine's profiles, narrowed by whatever the settings say."""
+    """Return an engine's profiles, or resolve the settings inside the first of them that has room for them."""
     if not built_for:
         return resolve_profiles(signature, settings)
     if settings == ShapeSettings():
         return built_for
-    stated = {profile.input_name for profile in settings.profiles}
     refusals = []
     for profile in built_for:
-        ranges = axis_ranges(signature.inputs, profile)
-        limits = {axis: AxisLimit(given.min, given.max, given.opt) for axis, given in ranges.items()}
-        values = [profile[spec.name] for spec in signature.inputs if spec.holds_shape and spec.name not in stated]
         try:
-            return resolve_profiles(
-                replace(signature, axis_limits=limits), replace(settings, profiles=(*settings.profiles, *values))
-            )
+            return _resolve_inside(profile, signature, settings)
         except InputError as error:
             refusals.append(error)
     raise refusals[0]
 
 
-def known_ranges(signature: Signature, settings: ShapeSettings) -> dict[str, AxisRange]:
-    """The range of every dynamic axis that a flag, the metadata or a default settles."""
-    stated = _stated_profiles(settings.profiles, {spec.name: spec for spec in signature.inputs})
+def _resolve_inside(profile: Profile, signature: Signature, settings: ShapeSettings) -> list[Profile]:
+    """Resolve the settings with the profile's ranges as both the limits and the defaults."""
+    limits = {
+        axis: AxisLimit(min=sizes.min, max=sizes.max, default=sizes.opt)
+        for axis, sizes in axis_ranges(signature.inputs, profile).items()
+    }
+    stated = {bounds.input_name for bounds in settings.profiles}
+    shape_inputs = [profile[spec.name] for spec in signature.inputs if spec.holds_shape and spec.name not in stated]
+    return resolve_profiles(
+        replace(signature, axis_limits=limits), replace(settings, profiles=(*settings.profiles, *shape_inputs))
+    )
+
+
+def known_ranges(signature: Signature, settings: ShapeSettings) -> Ranges:
+    """Return the range of every dynamic axis that a flag, the export's metadata or a default gives one."""
     roles = axis_roles(signature.inputs)
-    ranges = _stated_ranges(signature.inputs, stated, settings.dims, roles)
-    _check_role_flags(signature.inputs, settings, roles, ranges)
-    stated_ranges = dict(ranges)
+    stated = _stated_ranges(signature.inputs, settings, roles)
+    _check_role_flags(signature.inputs, settings, roles, stated)
+    ranges = dict(stated)
     for axis, role in roles.items():
-        limit = signature.axis_limits.get(axis, AxisLimit())
-        kin = {stated_ranges[other] for other in stated_ranges if role and roles[other] == role}
-        if axis not in ranges and len(kin) == 1 and _UNNAMED.fullmatch(axis):
-            ranges[axis] = kin.pop()
-        elif axis not in ranges and role == "batch":
-            ranges[axis] = _batch_range(settings, limit)
-        elif axis not in ranges and role in ("sequence", "past"):
-            limit = replace(limit, min=0) if role == "past" and axis not in signature.axis_limits else limit
-            length = settings.seq_len or limit.default or min(DEFAULT_SEQ_LEN, limit.max or DEFAULT_SEQ_LEN)
-            ranges[axis] = AxisRange(min(limit.min, length), length, length)
-        elif axis not in ranges and limit.default:
-            top = min(size for size in (limit.max, limit.default_max or limit.max or limit.default) if size)
-            ranges[axis] = AxisRange(limit.min, min(max(limit.default, limit.min), top), top)
-    return _with_summed_ranges(ranges, roles)
+        if axis in stated:
+            continue
+        sizes = _inherited_range(axis, roles, stated) or _default_range(role, signature.axis_limits.get(axis), settings)
+        if sizes is not None:
+            ranges[axis] = sizes
+    return with_summed_ranges(ranges, roles)
 
 
-def _terms(axis: str, axes: Collection[str]) -> list[str]:
-    """For an axis named as a sum, such as `past_sequence + sequence`: the other axes and numbers in it."""
-    terms = [term.strip() for term in axis.split("+")]
-    return terms if len(terms) > 1 and all(term in axes or re.fullmatch("[0-9]{1,9}", term) for term in terms) else []
-
-
-def with_sums(sizes: Mapping[str, int]) -> dict[str, int]:
-    """These sizes, with each axis that is a sum set to that sum."""
-    return {
-        axis: sum(sizes[term] if term in sizes else int(term) for term in terms)
-        if (terms := _terms(axis, sizes))
-        else size
-        for axis, size in sizes.items()
-    }
-
-
-def _with_summed_ranges(ranges: Mapping[str, AxisRange], axes: Collection[str]) -> dict[str, AxisRange]:
-    settled = [axis for axis in axes if axis in ranges or _terms(axis, ranges)]
-    ends = [
-        with_sums({axis: getattr(ranges[axis], end) if axis in ranges else 0 for axis in settled})
-        for end in ("min", "opt", "max")
-    ]
-    return {axis: AxisRange(*(sizes[axis] for sizes in ends)) for axis in settled}
-
-
-def axis_roles(inputs: Iterable[TensorSpec]) -> dict[str, str | None]:
-    """Every dynamic axis, marked 'batch', 'sequence', 'past' (a decoder's cache) or none of them."""
-    roles: dict[str, str | None] = {}
+def axis_ranges(inputs: Iterable[TensorSpec], profile: Profile) -> Ranges:
+    """Return the range that the profile gives each dynamic axis."""
+    ranges = {}
     for spec in inputs:
-        axes = spec.dynamic_axes()
-        has_named_batch = any(_BATCH_NAME.fullmatch(axis) for axis in axes.values())
-        for index, axis in axes.items():
-            role = None
-            if _BATCH_NAME.fullmatch(axis):
-                role = "batch"
-            elif _SEQUENCE_NAME.fullmatch(axis):
-                role = "sequence"
-            elif _PAST_NAME.fullmatch(axis):
-                role = "past"
-            elif "+" in axis:
-                role = None
-            elif index == 0 and not has_named_batch:
-                role = "batch"
-            elif index == 1 and spec.dtype in ("int32", "int64"):
-                role = "sequence"
-            roles[axis] = roles.get(axis) or role
-    # Where the file names a batch axis, another named leading axis counts something else.
-    if any(_BATCH_NAME.fullmatch(axis) for axis in roles):
-        others = [axis for axis, role in roles.items() if role == "batch" and not axis.endswith("[0]")]
-        roles |= {axis: None for axis in others if not _BATCH_NAME.fullmatch(axis)}
-    return roles
-
-
-def _stated_profiles(profiles: Iterable[ShapeProfile], inputs: Mapping[str, TensorSpec]) -> Profile:
-    stated: dict[str, ShapeProfile] = {}
-    for profile in profiles:
-        name = profile.input_name
-        if name not in inputs:
-            raise InputError(f"The model has no input '{name}'.", choices_hint(name, inputs, "Inputs"))
-        if stated.setdefault(name, profile) != profile:
-            raise InputError(f"The input '{name}' is given two ranges.", "Keep one. Use --pin for more profiles.")
-    return stated
-
-
-def _stated_ranges(
-    inputs: Sequence[TensorSpec],
-    stated: Profile,
-    dims: Mapping[str, AxisRange],
-    roles: Mapping[str, str | None],
-) -> dict[str, AxisRange]:
-    claims = [(axis, given, "--dim") for name, given in dims.items() for axis in _axes_called(name, roles, "--dim")]
-    for spec in inputs:
-        if spec.name in stated and not spec.holds_shape:
-            claims += [(*claim, f"'{spec.name}'") for claim in _axis_ranges(spec, stated[spec.name])]
-    first: dict[str, tuple[AxisRange, str]] = {}
-    for axis, given, origin in claims:
-        earlier, earlier_origin = first.setdefault(axis, (given, origin))
-        if earlier != given:
-            raise InputError(
-                f"The axis '{axis}' is {earlier} by {earlier_origin} and {given} by {origin}.",
-                "Inputs that share an axis share its range. Give it once.",
-            )
-    return {axis: given for axis, (given, _) in first.items()}
-
-
-def _axis_ranges(spec: TensorSpec, profile: ShapeProfile) -> Iterable[tuple[str, AxisRange]]:
-    if len(profile.min) != len(spec.axes):
-        raise InputError(
-            f"The input '{spec.name}' has {len(spec.axes)} axes, but its range has {len(profile.min)}.",
-            f"Its shape is {spec.shape_text()}.",
-        )
-    for index, (axis, *sizes) in enumerate(zip(spec.axes, profile.min, profile.opt, profile.max, strict=True)):
-        given = AxisRange(*sizes)
-        if not isinstance(axis, int):
-            yield spec.axis_name(index), given
-        elif given.min != axis or given.max != axis:
-            raise InputError(
-                f"Axis {index} of '{spec.name}' is fixed at {axis}, but its range is {given}.",
-                f"Its shape is {spec.shape_text()}. Use {axis}, or export with that axis dynamic.",
-            )
-
-
-def _axes_called(name: str, roles: Mapping[str, str | None], flag: str) -> list[str]:
-    """'batch' and 'sequence' also stand for the axes in those roles, whatever the file calls them."""
-    axes = [axis for axis, role in roles.items() if name in (axis, role)]
-    if not axes:
-        raise InputError(
-            f"{flag} names '{name}', which is not a dynamic axis of the model.",
-            choices_hint(name, roles, "Dynamic axes"),
-        )
-    return axes
-
-
-def _check_role_flags(
-    inputs: Sequence[TensorSpec],
-    settings: ShapeSettings,
-    roles: Mapping[str, str | None],
-    ranges: Mapping[str, AxisRange],
-) -> None:
-    """A batch or sequence flag that nothing can follow is refused, unless the file already agrees."""
-    lengths = [settings.seq_len] if settings.seq_len else []
-    for role, index, sizes in (("batch", 0, settings.batch_sizes), ("sequence", 1, lengths)):
-        fixed = {spec.axes[index] for spec in inputs if len(spec.axes) > index}
-        if sizes and role not in roles.values() and not (len(set(sizes)) == 1 and sizes[0] in fixed):
-            shapes = listing(f"{spec.name} {spec.shape_text()}" for spec in inputs)
-            raise InputError(
-                f"A {role} size was given, but the model has no dynamic {role} axis.",
-                f"Its inputs: {shapes}. Drop the flag, use --dim, or export with that axis dynamic.",
-            )
-        axes = [axis for axis in roles if roles[axis] == role]
-        if sizes and axes and all(axis in ranges for axis in axes):
-            _log.warning("The %s flags have no effect: --dim or per-input shapes set %s.", role, listing(axes))
-
-
-def _batch_range(settings: ShapeSettings, limit: AxisLimit) -> AxisRange:
-    low = settings.min_batch or min([limit.min, *settings.batch_sizes])
-    usual_max = min(DEFAULT_MAX_BATCH, limit.max or DEFAULT_MAX_BATCH)
-    high = settings.max_batch or max(usual_max, low, *settings.batch_sizes)
-    fitting = DEFAULT_OPT_BATCH if low <= DEFAULT_OPT_BATCH <= high else max(low, high // 2)
-    return AxisRange(low, settings.opt_batch or fitting, high)
-
-
-def _refuse_unsettled(axes: Sequence[str], inputs: Sequence[TensorSpec]) -> None:
-    if axes:
-        owners = [spec for spec in inputs if set(spec.dynamic_axes().values()) & set(axes)]
-        flags = " ".join(f"--dim {shlex.quote(f'{axis}=MIN:OPT:MAX')}" for axis in axes)
-        raise InputError(
-            f"No range is known for {listing(repr(axis) for axis in axes)} in "
-            f"{listing(f'{spec.name} {spec.shape_text()}' for spec in owners)}.",
-            f"Add {flags}",
-        )
-
-
-def _check_limits(ranges: Mapping[str, AxisRange], limits: Mapping[str, AxisLimit]) -> None:
-    for axis, given in ranges.items():
-        limit = limits.get(axis, AxisLimit(min=0))
-        if limit.max is not None and given.max > limit.max:
-            raise InputError(
-                f"The axis '{axis}' is to reach {given.max}, but at most {limit.max} is allowed.",
-                f"Use {limit.max} or less. The model's position table sets this, or an engine's profile.",
-            )
-        if given.min < limit.min:
-            raise InputError(
-                f"The axis '{axis}' is to start at {given.min}, but at least {limit.min} is needed.",
-                f"Use {limit.min} or more.",
-            )
-
-
-def _input_range(spec: TensorSpec, ranges: Mapping[str, AxisRange], stated: Profile) -> ShapeProfile:
-    if spec.holds_shape:
-        return _value_range(spec, stated.get(spec.name))
-    axes = [
-        AxisRange(axis, axis, axis) if isinstance(axis, int) else ranges[spec.axis_name(index)]
-        for index, axis in enumerate(spec.axes)
-    ]
-    return ShapeProfile(spec.name, tuple(a.min for a in axes), tuple(a.opt for a in axes), tuple(a.max for a in axes))
-
-
-def _value_range(spec: TensorSpec, given: ShapeProfile | None) -> ShapeProfile:
-    if spec.dynamic_axes():
-        raise InputError(
-            f"The input '{spec.name}' decides shapes, and its own shape {spec.shape_text()} is dynamic.",
-            "TensorRT needs such an input to have a fixed length. Export it so.",
-        )
-    count = math.prod(axis for axis in spec.axes if isinstance(axis, int))
-    if given is None or len(given.min) != count:
-        example = f"{spec.name}:{'x'.join('N' * count)}"
-        raise InputError(
-            f"The input '{spec.name}' decides the shapes of other tensors, so it needs a range "
-            f"for each of its {count} values.",
-            f"Add --min-shapes {example} --opt-shapes {example} --max-shapes {example}",
-        )
-    return given
-
-
-def axis_ranges(inputs: Iterable[TensorSpec], profile: Profile) -> dict[str, AxisRange]:
-    """A profile by axis name, which is how it was resolved."""
-    return {
-        axis: AxisRange(bounds.min[index], bounds.opt[index], bounds.max[index])
-        for spec in inputs
-        for bounds in [profile[spec.name]]
-        for index, axis in spec.dynamic_axes().items()
-    }
+        bounds = profile[spec.name]
+        for index, axis in spec.dynamic_axes().items():
+            ranges[axis] = AxisRange(bounds.min[index], bounds.opt[index], bounds.max[index])
+    return ranges
 
 
 def best_profile(profiles: Sequence[Profile], shapes: Mapping[str, Shape]) -> int:
-    """The narrowest profile that admits these shapes."""
-    fitting = [
-        (sum(sum(bounds.max) - sum(bounds.min) for bounds in profile.values()), index)
-        for index, profile in enumerate(profiles)
-        if all(profile[name].admits(shape) for name, shape in shapes.items())
-    ]
+    """Return the index of the narrowest profile that admits these shapes."""
+    fitting = [index for index, profile in enumerate(profiles) if not _inputs_outside(profile, shapes)]
     if fitting:
-        return min(fitting)[1]
-    name, shape = next((name, shape) for name, shape in shapes.items() if not profiles[0][name].admits(shape))
-    allowed = " or ".join(
-        dict.fromkeys(f"{shape_text(each[name].min)} to {shape_text(each[name].max)}" for each in profiles)
-    )
+        return min(fitting, key=lambda index: _width(profiles[index]))
+    name = _inputs_outside(profiles[0], shapes)[0]
+    spans = [f"{shape_text(profile[name].min)} to {shape_text(profile[name].max)}" for profile in profiles]
+    allowed = " or ".join(dict.fromkeys(spans))
     raise InputError(
-        f"The input '{name}' is {shape_text(shape)}, outside the allowed range {allowed}.",
+        f"The input '{name}' is {shape_text(shapes[name])}, outside the allowed range {allowed}.",
         "Split or pad the data to fit, or build with a wider range (--max-batch, --seq-len, --dim).",
     )
 
 
+def _inputs_outside(profile: Profile, shapes: Mapping[str, Shape]) -> list[str]:
+    return [name for name, shape in shapes.items() if not profile[name].admits(shape)]
+
+
+def _width(profile: Profile) -> int:
+    return sum(sum(bounds.max) - sum(bounds.min) for bounds in profile.values())
+
+
 def profile_to_json(profile: Profile) -> dict[str, Any]:
+    """Return the profile as manifests and `--json` give it."""
     return {
         name: {"min": list(bounds.min), "opt": list(bounds.opt), "max": list(bounds.max)}
         for name, bounds in profile.items()
@@ -336,4 +137,258 @@ def profile_to_json(profile: Profile) -> dict[str, Any]:
 
 
 def profile_from_json(record: Mapping[str, Any]) -> Profile:
+    """Read what `profile_to_json` wrote."""
     return {name: ShapeProfile(name, **bounds) for name, bounds in record.items()}
+
+
+# Ranges that the user states
+
+
+@dataclass(frozen=True, kw_only=True)
+class _StatedRange:
+    axis: str
+    sizes: AxisRange
+    origin: str
+    """The flag or the input that gave it, for messages."""
+
+
+def _stated_profiles(inputs: Sequence[TensorSpec], settings: ShapeSettings) -> Profile:
+    """Return the shapes from `--min-shapes` and the related flags, by input."""
+    names = [spec.name for spec in inputs]
+    stated: dict[str, ShapeProfile] = {}
+    for bounds in settings.profiles:
+        name = bounds.input_name
+        if name not in names:
+            raise InputError(f"The model has no input '{name}'.", choices_hint(name, names, "Inputs"))
+        if stated.setdefault(name, bounds) != bounds:
+            raise InputError(f"The input '{name}' is given two ranges.", "Keep one. Use --pin for more profiles.")
+    return stated
+
+
+def _stated_ranges(inputs: Sequence[TensorSpec], settings: ShapeSettings, roles: AxisRoles) -> Ranges:
+    """Return the ranges from `--dim` and from per-input shapes, which must agree where they meet."""
+    per_input = _stated_profiles(inputs, settings)
+    statements = []
+    for name, sizes in settings.dims.items():
+        for axis in axes_called(name, roles, "--dim"):
+            statements.append(_StatedRange(axis=axis, sizes=sizes, origin="--dim"))
+    for spec in inputs:
+        if spec.name in per_input and not spec.holds_shape:
+            statements.extend(_split_into_axes(spec, per_input[spec.name]))
+
+    first: dict[str, _StatedRange] = {}
+    for stated in statements:
+        earlier = first.setdefault(stated.axis, stated)
+        if earlier.sizes != stated.sizes:
+            raise InputError(
+                f"The axis '{stated.axis}' is {earlier.sizes} by {earlier.origin} "
+                f"and {stated.sizes} by {stated.origin}.",
+                "Inputs that share an axis share its range. Give it once.",
+            )
+    return {axis: stated.sizes for axis, stated in first.items()}
+
+
+def _split_into_axes(spec: TensorSpec, bounds: ShapeProfile) -> Iterator[_StatedRange]:
+    """Yield a range for each dynamic axis of the input, and check that `bounds` keeps its fixed axes."""
+    if len(bounds.min) != len(spec.axes):
+        raise InputError(
+            f"The input '{spec.name}' has {len(spec.axes)} axes, but its range has {len(bounds.min)}.",
+            f"Its shape is {spec.shape_text()}.",
+        )
+    for index, axis in enumerate(spec.axes):
+        sizes = AxisRange(bounds.min[index], bounds.opt[index], bounds.max[index])
+        if not isinstance(axis, int):
+            yield _StatedRange(axis=spec.axis_name(index), sizes=sizes, origin=f"'{spec.name}'")
+        elif sizes != _exactly(axis):
+            raise InputError(
+                f"Axis {index} of '{spec.name}' is fixed at {axis}, but its range is {sizes}.",
+                f"Its shape is {spec.shape_text()}. Use {axis}, or export with that axis dynamic.",
+            )
+
+
+# Ranges for the other axes
+
+
+def _inherited_range(axis: str, roles: AxisRoles, stated: Ranges) -> AxisRange | None:
+    """Give an unnamed axis the range stated for the others in its role, since no name says that it differs."""
+    role = roles[axis]
+    if role is None or not is_unnamed(axis):
+        return None
+    related = {sizes for other, sizes in stated.items() if roles[other] == role}
+    return related.pop() if len(related) == 1 else None
+
+
+def _default_range(role: AxisRole | None, limit: AxisLimit | None, settings: ShapeSettings) -> AxisRange | None:
+    if limit is None:
+        # A decoder starts with an empty cache.
+        limit = AxisLimit(min=0) if role == AxisRole.PAST else AxisLimit()
+    if role == AxisRole.BATCH:
+        return _batch_range(settings, limit)
+    if role in (AxisRole.SEQUENCE, AxisRole.PAST):
+        return _sequence_range(settings, limit)
+    return _recorded_range(limit)
+
+
+def _batch_range(settings: ShapeSettings, limit: AxisLimit) -> AxisRange:
+    """Fill in the batch flags that are unset, so that they fit around those that are set."""
+    smallest = settings.min_batch or min([limit.min, *settings.batch_sizes])
+    largest = settings.max_batch or max(_capped(DEFAULT_MAX_BATCH, limit), smallest, *settings.batch_sizes)
+    if settings.opt_batch:
+        usual = settings.opt_batch
+    elif smallest <= DEFAULT_OPT_BATCH <= largest:
+        usual = DEFAULT_OPT_BATCH
+    else:
+        usual = max(smallest, largest // 2)
+    return AxisRange(smallest, usual, largest)
+
+
+def _sequence_range(settings: ShapeSettings, limit: AxisLimit) -> AxisRange:
+    length = settings.seq_len or limit.default or _capped(DEFAULT_SEQ_LEN, limit)
+    return AxisRange(min(limit.min, length), length, length)
+
+
+def _recorded_range(limit: AxisLimit) -> AxisRange | None:
+    """Return the range that the export or an engine recorded for an axis with no role. Nothing is guessed."""
+    if not limit.default:
+        return None
+    largest = _capped(limit.default_max or limit.max or limit.default, limit)
+    usual = min(max(limit.default, limit.min), largest)
+    return AxisRange(limit.min, usual, largest)
+
+
+def _capped(size: int, limit: AxisLimit) -> int:
+    return min(size, limit.max) if limit.max else size
+
+
+def _exactly(size: int) -> AxisRange:
+    return AxisRange(size, size, size)
+
+
+# From ranges to profiles
+
+
+def _single_token_ranges(general: Ranges, roles: AxisRoles) -> Ranges | None:
+    """Return the ranges of one decoding step. A decoder spends its time there, so it deserves kernels of its own."""
+    if AxisRole.PAST not in roles.values():
+        return None
+    new_tokens = [axis for axis in axes_with_role(roles, AxisRole.SEQUENCE) if not axis.startswith("encoder")]
+    if not any(general[axis].min == 1 and general[axis].max > 1 for axis in new_tokens):
+        return None
+    return with_summed_ranges(general | dict.fromkeys(new_tokens, _exactly(1)), roles)
+
+
+def _pinned_ranges(pin: Mapping[str, int], general: Ranges, roles: AxisRoles) -> Ranges:
+    """Return one exact size for each axis: the pin's, or else the general opt size."""
+    sizes = {axis: general[axis].opt for axis in general}
+    for name, size in pin.items():
+        for axis in axes_called(name, roles, "--pin"):
+            sizes[axis] = size
+    return {axis: _exactly(size) for axis, size in with_sums(sizes).items()}
+
+
+def _profile_of(inputs: Sequence[TensorSpec], ranges: Ranges, stated: Profile) -> Profile:
+    profile = {}
+    for spec in inputs:
+        if spec.holds_shape:
+            profile[spec.name] = _value_bounds(spec, stated.get(spec.name))
+        else:
+            profile[spec.name] = _shape_bounds(spec, ranges)
+    return profile
+
+
+def _shape_bounds(spec: TensorSpec, ranges: Ranges) -> ShapeProfile:
+    axes = [
+        _exactly(axis) if isinstance(axis, int) else ranges[spec.axis_name(index)]
+        for index, axis in enumerate(spec.axes)
+    ]
+    return ShapeProfile(
+        spec.name,
+        min=tuple(axis.min for axis in axes),
+        opt=tuple(axis.opt for axis in axes),
+        max=tuple(axis.max for axis in axes),
+    )
+
+
+def _value_bounds(spec: TensorSpec, stated: ShapeProfile | None) -> ShapeProfile:
+    """Return the range of values of an input that is itself a shape. Only the user can know it."""
+    if spec.dynamic_axes():
+        raise InputError(
+            f"The input '{spec.name}' decides shapes, and its own shape {spec.shape_text()} is dynamic.",
+            "TensorRT needs such an input to have a fixed length. Export it so.",
+        )
+    count = math.prod(axis for axis in spec.axes if isinstance(axis, int))
+    if stated is None or len(stated.min) != count:
+        example = f"{spec.name}:{'x'.join('N' * count)}"
+        raise InputError(
+            f"The input '{spec.name}' decides the shapes of other tensors, so it needs a range "
+            f"for each of its {count} values.",
+            f"Add --min-shapes {example} --opt-shapes {example} --max-shapes {example}",
+        )
+    return stated
+
+
+# Checks
+
+
+def _check_ranks_known(inputs: Sequence[TensorSpec]) -> None:
+    for spec in inputs:
+        if spec.shape is None:
+            raise InputError(
+                f"The input '{spec.name}' has no shape in the file, not even a rank.",
+                "TensorRT needs the rank. Export the model again with its input shapes.",
+            )
+
+
+def _check_role_flags(inputs: Sequence[TensorSpec], settings: ShapeSettings, roles: AxisRoles, stated: Ranges) -> None:
+    """Refuse a batch or sequence flag that no axis can follow, and warn of one that other flags override."""
+    sizes_by_role = {AxisRole.BATCH: settings.batch_sizes}
+    if settings.seq_len:
+        sizes_by_role[AxisRole.SEQUENCE] = [settings.seq_len]
+    for role, sizes in sizes_by_role.items():
+        if not sizes:
+            continue
+        axes = axes_with_role(roles, role)
+        if not axes and not _already_fixed_at(sizes, role, inputs):
+            raise InputError(
+                f"A {role} size was given, but the model has no dynamic {role} axis.",
+                f"Its inputs: {_described(inputs)}. Drop the flag, use --dim, or export with that axis dynamic.",
+            )
+        if axes and all(axis in stated for axis in axes):
+            _log.warning("The %s flags have no effect: --dim or per-input shapes set %s.", role, listing(axes))
+
+
+def _already_fixed_at(sizes: Sequence[int], role: AxisRole, inputs: Sequence[TensorSpec]) -> bool:
+    """Return whether the flags give one size, which an input has at the role's usual position."""
+    index = 0 if role == AxisRole.BATCH else 1
+    in_file = {spec.axes[index] for spec in inputs if len(spec.axes) > index}
+    return len(set(sizes)) == 1 and sizes[0] in in_file
+
+
+def _check_all_resolved(inputs: Sequence[TensorSpec], axes: Iterable[str], ranges: Ranges) -> None:
+    missing = [axis for axis in axes if axis not in ranges]
+    if not missing:
+        return
+    owners = [spec for spec in inputs if any(axis in missing for axis in spec.dynamic_axes().values())]
+    flags = ["--dim " + shlex.quote(f"{axis}=MIN:OPT:MAX") for axis in missing]
+    raise InputError(
+        f"No range is known for {listing(map(repr, missing))} in {_described(owners)}.", f"Add {' '.join(flags)}"
+    )
+
+
+def _check_limits(ranges: Ranges, limits: Mapping[str, AxisLimit]) -> None:
+    for axis, sizes in ranges.items():
+        limit = limits.get(axis, AxisLimit(min=0))
+        if limit.max is not None and sizes.max > limit.max:
+            raise InputError(
+                f"The axis '{axis}' is to reach {sizes.max}, but at most {limit.max} is allowed.",
+                f"Use {limit.max} or less. The model's position table sets this, or an engine's profile.",
+            )
+        if sizes.min < limit.min:
+            raise InputError(
+                f"The axis '{axis}' is to start at {sizes.min}, but at least {limit.min} is needed.",
+                f"Use {limit.min} or more.",
+            )
+
+
+def _described(inputs: Iterable[TensorSpec]) -> str:
+    return listing(f"{spec.name} {spec.shape_text()}" for spec in inputs)
