@@ -19,33 +19,54 @@ from modelgym_cli.errors import InputError, MgymError, ToolError, UnavailableErr
 from modelgym_cli.files.outputs import NO_ROOM, write_error
 from modelgym_cli.version import __version__
 
+_COMMANDS = (
+    export.export,
+    calibrate.calibrate,
+    build.build,
+    inspect.inspect,
+    verify.verify,
+    bench.bench,
+    tune.tune,
+    package.package,
+    doctor.doctor,
+)
+# What Typer returns after Ctrl-C.
 _INTERRUPTED = 130
 # Typer keeps its copy of Click private, and exports only this subclass of its usage error.
 _UsageError: Any = typer.BadParameter.__base__
 
 
-class _Boundary(TyperGroup):
+class _ErrorBoundary(TyperGroup):
+    """Runs a command, and turns any exception into a message, a hint and an exit code."""
+
     def main(self, args: Sequence[str] | None = None, *rest: Any, **options: Any) -> Any:
-        words = list(sys.argv[1:] if args is None else args) or ["--help"]
+        words = list(sys.argv[1:] if args is None else args)
+        # In standalone mode, Typer would print usage errors and exit by itself.
+        options["standalone_mode"] = False
         try:
-            code = super().main(words, *rest, **{**options, "standalone_mode": False}) or 0
+            code = super().main(words or ["--help"], *rest, **options) or 0
             if code == _INTERRUPTED:
-                _terminal(words).fail("Interrupted.", "No output was left half written.")
+                _terminal_for(words).fail("Interrupted.", "No output was left half written.")
         except Exception as error:
-            terminal, known = _terminal(words), _as_known(error)
-            if terminal.verbose:
-                traceback.print_exception(error)
-            terminal.fail(known.message, known.hint)
-            code = known.exit_code
+            code = _report(error, _terminal_for(words))
         sys.exit(code)
 
 
-def _terminal(words: Sequence[str]) -> Terminal:
-    """From the raw words, since a usage error comes before they are parsed."""
+def _terminal_for(words: Sequence[str]) -> Terminal:
+    """Set up a terminal from the raw arguments, since a usage error comes before they are parsed."""
     return Terminal(as_json="--json" in words, verbose="-v" in words or "--verbose" in words)
 
 
-def _as_known(error: Exception) -> MgymError:
+def _report(error: Exception, terminal: Terminal) -> int:
+    """Print the error, and return its exit code."""
+    if terminal.verbose:
+        traceback.print_exception(error)
+    explained = _as_mgym_error(error)
+    terminal.fail(explained.message, explained.hint)
+    return explained.exit_code
+
+
+def _as_mgym_error(error: Exception) -> MgymError:
     if isinstance(error, MgymError):
         return error
     if isinstance(error, _UsageError):
@@ -63,11 +84,12 @@ def _as_known(error: Exception) -> MgymError:
 
 app = typer.Typer(
     name="mgym",
-    cls=_Boundary,
+    cls=_ErrorBoundary,
     help="From a Hugging Face or PyTorch model to a TensorRT engine that is proven right.",
     pretty_exceptions_enable=False,
     context_settings={
         "help_option_names": ["-h", "--help"],
+        # --max_batch is read as --max-batch.
         "token_normalize_func": lambda token: token.replace("_", "-"),
     },
 )
@@ -85,28 +107,27 @@ def _root(
         bool, typer.Option("--version", help="Print the version.", callback=_print_version, is_eager=True)
     ] = False,
 ) -> None:
-    pass
+    """Declare the options that come before a command's name."""
 
 
-for _command in (
-    *(export.export, calibrate.calibrate, build.build, inspect.inspect, verify.verify),
-    *(bench.bench, tune.tune, package.package, doctor.doctor),
-):
+for _command in _COMMANDS:
     app.command()(with_groups(_command))
 
 
 def main() -> None:
+    """Run the command line, in a supervised worker where the system allows it, and exit."""
     # A download's own bar would fight with ours.
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     if isinstance(sys.stdout, io.TextIOWrapper):
         # Under an ASCII locale, a name with an accent must not end a finished build in an error.
         sys.stdout.reconfigure(errors="backslashreplace")
-    screen = _terminal(sys.argv[1:])
+    terminal = _terminal_for(sys.argv[1:])
     try:
-        sys.exit(supervised(_run, screen) if sys.platform == "linux" else _run())
+        code = supervised(_run, terminal) if sys.platform == "linux" else _run()
     except MgymError as error:
-        screen.fail(error.message, error.hint)
-        sys.exit(error.exit_code)
+        terminal.fail(error.message, error.hint)
+        code = error.exit_code
+    sys.exit(code)
 
 
 def _run() -> int:

@@ -1,5 +1,6 @@
 """`mgym bench`."""
 
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -15,6 +16,8 @@ if TYPE_CHECKING:
     from modelgym_cli.api.bench.results import BenchResult, Timing
 
 _LAYERS_SHOWN = 15
+# Up to 18 digits, which always fit 64 bits.
+_WHOLE_NUMBER = re.compile(r"[0-9]{1,18}")
 
 
 def bench(
@@ -39,13 +42,11 @@ def bench(
     out: Annotated[Path | None, option(None, "--out", metavar="FILE.json", help="Save the results.")] = None,
     report: Report = None,
     shapes: ShapeOptions,
-    loading: LoadingOptions,
+    engine_options: LoadingOptions,
     terminal: TerminalOptions,
 ) -> None:
     """Time a model on ONNX Runtime, TensorRT and PyTorch."""
-    sizes = [word.strip() for text in batch_sizes or () for word in text.split(",")]
-    if not all(word.isascii() and word.isdecimal() and len(word) < 19 for word in sizes):
-        raise InputError(f"Cannot read --batch-sizes {','.join(sizes)}.", "Give whole numbers: 1,8,32.")
+    sizes = _parse_batch_sizes(batch_sizes or [])
     from modelgym_cli.api.bench import run
 
     with terminal.watching():
@@ -53,45 +54,68 @@ def bench(
             model,
             engines or (),
             backends=backends or (),
-            batch_sizes=map(int, sizes),
+            batch_sizes=sizes,
             shapes=shapes,
             runs=runs,
             layers=layers,
             torch_model=torch_model,
             out=out,
             report=report,
-            **loading,
+            sdk=engine_options.sdk,
+            device=engine_options.device,
+            plugins=engine_options.plugins,
+            allow_host_code=engine_options.allow_host_code,
         )
     terminal.show(result, lambda timed: _render(timed, terminal.verbose))
 
 
+def _parse_batch_sizes(texts: list[str]) -> list[int]:
+    if not texts:
+        return []
+    words = [word.strip() for word in ",".join(texts).split(",")]
+    if not all(_WHOLE_NUMBER.fullmatch(word) for word in words):
+        raise InputError(f"Cannot read --batch-sizes {','.join(words)}.", "Give whole numbers: 1,8,32.")
+    return [int(word) for word in words]
+
+
 def _render(result: "BenchResult", verbose: bool) -> Iterator[RenderableType]:
     gpu = result.machine["gpu"]
-    place = [gpu["name"] if gpu else "no GPU", *(f"{axis}={size}" for axis, size in result.sizes.items())]
-    yield views.headline("Timed", f"{result.model} ({', '.join(place)}), in milliseconds")
+    conditions = [gpu["name"] if gpu else "no GPU"]
+    conditions += [f"{axis}={size}" for axis, size in result.sizes.items()]
+    yield views.headline("Timed", f"{result.model} ({', '.join(conditions)}), in milliseconds")
     yield ""
     headings = ("Back end", "On", "Batch", "GPU only", "Median", "p90", "p99", "Samples/s", "Memory")
-    yield views.table(headings, map(_row, result.timings))
+    yield views.table(headings, map(_timing_row, result.timings))
     for timing in result.timings:
-        if timing.layers:
-            slowest = sorted(timing.layers.items(), key=lambda layer: -layer[1])[: None if verbose else _LAYERS_SHOWN]
-            total = sum(timing.layers.values()) or 1
-            yield ""
-            yield f"{timing.name} at batch {timing.batch}: the slowest {len(slowest)} of {len(timing.layers)} layers"
-            yield views.table(("ms", "Share", "Layer"), [(f"{t:.4f}", f"{t / total:.1%}", n) for n, t in slowest])
+        yield from _render_layers(timing, every_layer=verbose)
     if result.notes:
         yield ""
         yield from result.notes
 
 
-def _row(timing: "Timing") -> list[object]:
-    whole = timing.end_to_end
+def _timing_row(timing: "Timing") -> list[object]:
     return [
         timing.backend,
         timing.name,
         timing.batch,
         f"{timing.gpu.median:.3f}" if timing.gpu else "-",
-        *(f"{value:.3f}" for value in (whole.median, whole.p90, whole.p99)),
+        f"{timing.end_to_end.median:.3f}",
+        f"{timing.end_to_end.p90:.3f}",
+        f"{timing.end_to_end.p99:.3f}",
         f"{timing.throughput:,.0f}",
         "-" if timing.memory_bytes is None else views.size_text(timing.memory_bytes),
     ]
+
+
+def _render_layers(timing: "Timing", every_layer: bool) -> Iterator[RenderableType]:
+    times = timing.layers
+    if not times:
+        return
+    slowest = sorted(times, key=lambda name: times[name], reverse=True)
+    if not every_layer:
+        slowest = slowest[:_LAYERS_SHOWN]
+    total = sum(times.values()) or 1
+    rows = [(f"{times[name]:.4f}", f"{times[name] / total:.1%}", name) for name in slowest]
+    yield ""
+    yield f"{timing.name} at batch {timing.batch}: the slowest {len(slowest)} of {len(times)} layers"
+    yield views.table(("ms", "Share", "Layer"), rows)

@@ -71,7 +71,7 @@ def build(
         precision_settings,
         shapes=shapes,
         settings=settings,
-        meta=_pairs(meta or ()),
+        meta=_parse_meta(meta or ()),
         sdk=target.sdk,
         device=target.device,
     )
@@ -84,7 +84,7 @@ def build(
         raise typer.Exit(CheckFailedError.exit_code)
 
 
-def _pairs(texts: Iterable[str]) -> dict[str, str]:
+def _parse_meta(texts: Iterable[str]) -> dict[str, str]:
     pairs: dict[str, str] = {}
     for text in texts:
         key, equals, value = text.partition("=")
@@ -97,9 +97,8 @@ def _pairs(texts: Iterable[str]) -> dict[str, str]:
 def _render(result: "BuildResult", verbose: bool) -> Iterator[RenderableType]:
     manifest = result.manifest
     size = views.size_text(manifest.engine["bytes"])
-    yield views.headline(
-        "Unchanged" if result.skipped else "Built", f"{result.engine} ({manifest.precision.effective}, {size})"
-    )
+    outcome = "Unchanged" if result.skipped else "Built"
+    yield views.headline(outcome, f"{result.engine} ({manifest.precision.effective}, {size})")
     yield from views.tensors(manifest.inputs, manifest.outputs)
     yield from views.profiles(manifest.profiles)
     yield from views.precision(manifest.precision, verbose)

@@ -7,8 +7,10 @@ from modelgym_cli.cli.groups import Options
 from modelgym_cli.cli.options import StronglyTyped, option
 from modelgym_cli.settings.builder import BuilderSettings
 
-_BUILDER, _PORTABILITY, _TYPING = "Builder", "Portability", "Typing, DLA and plugins"
-_CONSTRAINT = "Acts with --weakly-typed. Otherwise the graph's types are always obeyed."
+_BUILDER = "Builder"
+_PORTABILITY = "Portability"
+_TYPING = "Typing, DLA and plugins"
+_CONSTRAINT_HELP = "Acts with --weakly-typed. Otherwise the graph's types are always obeyed."
 
 
 def _value(panel: str, flag: str, metavar: str, help: str, default: str = "") -> Any:
@@ -66,16 +68,18 @@ def builder_options(
     weakly_typed: Annotated[
         bool, _switch(_TYPING, "--weakly-typed", "TensorRT 10 only: builder flags and a calibrator.")
     ] = False,
-    obey_precision_constraints: Annotated[bool, _switch(_TYPING, "--obey-precision-constraints", _CONSTRAINT)] = False,
+    obey_precision_constraints: Annotated[
+        bool, _switch(_TYPING, "--obey-precision-constraints", _CONSTRAINT_HELP)
+    ] = False,
     prefer_precision_constraints: Annotated[
-        bool, _switch(_TYPING, "--prefer-precision-constraints", _CONSTRAINT)
+        bool, _switch(_TYPING, "--prefer-precision-constraints", _CONSTRAINT_HELP)
     ] = False,
     strict_types: Annotated[bool, _switch(_TYPING, "--strict-types", "The older name of the one above.")] = False,
     dla_core: Annotated[int | None, _value(_TYPING, "--dla-core", "N", "Build for this DLA core.")] = None,
     gpu_fallback: Annotated[bool, _switch(_TYPING, "--gpu-fallback", "Run on the GPU what DLA cannot.")] = False,
     plugin: Annotated[list[Path] | None, _value(_TYPING, "--plugin", "LIB.so", "A plugin library. Repeatable.")] = None,
 ) -> BuilderSettings:
-    # The parameters are the fields, name for name.
+    """Collect the builder flags. The parameters are the fields, name for name, and an unset one keeps its default."""
     given: dict[str, Any] = {name: value for name, value in locals().items() if value is not None}
     return BuilderSettings(**given)
 

@@ -27,17 +27,17 @@ def calibrate(
     ] = "mse",
     samples: Annotated[int | None, option(None, "--samples", metavar="N", help="Stop after this many.")] = None,
     all_tensors: Annotated[
-        bool, option(None, "--all-tensors", help="Give a range even to tensors that 8 bits would hurt.")
+        bool, option(None, "--all-tensors", help="Give a range even to tensors that are sensitive to 8 bits.")
     ] = False,
     reading: ReadingOptions,
     shapes: ShapeOptions,
     terminal: TerminalOptions,
 ) -> None:
     """Measure activation ranges on the CPU, and write a TensorRT calibration cache."""
-    from modelgym_cli.api import calibrate as calibrator
+    from modelgym_cli.api.calibrate import calibrate as write_table
 
     with terminal.watching():
-        result = calibrator.calibrate(
+        result = write_table(
             model,
             data,
             output,
@@ -51,11 +51,11 @@ def calibrate(
 
 
 def _render(result: "CalibrationResult") -> Iterator[RenderableType]:
-    counts = f"{views.counted(len(result.table.scales), 'tensor')}, {views.counted(result.samples, 'sample')}"
-    yield views.headline("Wrote", f"{result.output} ({counts}, {result.method})")
+    tensors = views.counted(len(result.table.scales), "tensor")
+    samples = views.counted(result.samples, "sample")
+    yield views.headline("Wrote", f"{result.output} ({tensors}, {samples}, {result.method})")
     if result.left_out:
-        yield "These would hurt in 8 bits, so their scale is 0 and they stay in float:"
+        rows = [(name, f"{error:.1e}") for name, error in result.left_out.items()]
+        yield "These are sensitive to 8 bits, so their scale is 0 and they stay in float:"
         yield ""
-        yield views.table(
-            ("Tensor", "Output error"), [(name, f"{error:.1e}") for name, error in result.left_out.items()]
-        )
+        yield views.table(("Tensor", "Output error"), rows)

@@ -23,19 +23,25 @@ def doctor(*, target: TargetOptions, terminal: TerminalOptions) -> None:
 
 
 def _render(diagnosis: "Diagnosis") -> Iterator[RenderableType]:
-    gpu, sdk = diagnosis.gpu, diagnosis.sdk
-    facts = [(name, version or "not installed") for name, version in diagnosis.versions.items()]
-    facts.append(("TensorRT", f"{sdk['name']} {sdk['version']}" if sdk else "not installed"))
-    facts.append(("GPU", f"{gpu}, {views.size_text(gpu.memory_bytes)}" if gpu else "none"))
-    facts.append(("Driver", f"CUDA {gpu.cuda_driver}" if gpu else "none"))
-    yield views.table(("", ""), facts)
+    yield views.facts(_machine_facts(diagnosis))
+    rows = []
+    for ability in diagnosis.abilities:
+        answer = Text("yes", "green") if ability.available else Text("no", "bold red")
+        rows.append((ability.name, answer, f"{ability.detail}\n{ability.hint}".strip()))
     yield ""
-    rows = [
-        (
-            ability.name,
-            Text("yes", "green") if ability.available else Text("no", "bold red"),
-            f"{ability.detail}\n{ability.hint}".strip(),
-        )
-        for ability in diagnosis.abilities
-    ]
     yield views.table(("This machine can", "", ""), rows)
+
+
+def _machine_facts(diagnosis: "Diagnosis") -> Iterator[tuple[str, str]]:
+    for name, version in diagnosis.versions.items():
+        yield name, version or "not installed"
+    if sdk := diagnosis.sdk:
+        yield "TensorRT", f"{sdk['name']} {sdk['version']}"
+    else:
+        yield "TensorRT", "not installed"
+    if gpu := diagnosis.gpu:
+        yield "GPU", f"{gpu}, {views.size_text(gpu.memory_bytes)}"
+        yield "Driver", f"CUDA {gpu.cuda_driver}"
+    else:
+        yield "GPU", "none"
+        yield "Driver", "none"

@@ -65,10 +65,10 @@ def export(
     with terminal.watching():
         result = OnnxExporter.from_huggingface(
             name,
-            task,
-            output,
-            opset,
-            seq_len,
+            task=task,
+            output_path=output,
+            opset=opset,
+            seq_len=seq_len,
             dynamic_batch=dynamic_batch,
             dynamic_seq=dynamic_seq,
             revision=revision,
@@ -82,8 +82,10 @@ def export(
 
 def _render(result: "ExportResult") -> Iterator[RenderableType]:
     for index, part in enumerate(result.parts or (result,)):
-        facts = ", ".join(filter(None, (part.metadata.task, part.metadata.component, f"opset {part.opset}")))
-        yield from [""] * index
-        yield views.headline("Exported", f"{part.output} ({facts})")
+        if index > 0:
+            yield ""
+        details = [part.metadata.task, part.metadata.component, f"opset {part.opset}"]
+        summary = ", ".join(detail for detail in details if detail)
+        yield views.headline("Exported", f"{part.output} ({summary})")
         yield f"It matches PyTorch on new inputs: relative L2 error {part.relative_l2:.1e}."
         yield from views.tensors(part.inputs, part.outputs)

@@ -1,7 +1,7 @@
 """Lets a command take a whole group of options as one parameter.
 
 A group is a function whose parameters are the flags and whose result is the library's value.
-A command names it in an annotation: `shapes: Annotated[ShapeSettings, Options(shape_options)]`.
+A command, or another group, names it in an annotation: `shapes: Annotated[ShapeSettings, Options(shape_options)]`.
 """
 
 import functools
@@ -13,38 +13,51 @@ from typing import Any, get_args
 
 @dataclass(frozen=True)
 class Options:
+    """Marks a parameter whose value `collect` makes from a group of flags."""
+
     collect: Callable[..., Any]
 
 
-def _group_of(parameter: inspect.Parameter) -> Options | None:
-    return next((mark for mark in get_args(parameter.annotation) if isinstance(mark, Options)), None)
+def with_groups(command: Callable[..., None]) -> Callable[..., None]:
+    """Return the command as Typer needs to see it, with one parameter for each flag."""
+
+    @functools.wraps(command)
+    def flat_command(**flags: Any) -> None:
+        _call_with_flags(command, flags)
+
+    parameters = _flag_parameters(command)
+    flat_command.__dict__["__signature__"] = inspect.Signature(list(parameters.values()))
+    flat_command.__annotations__ = {name: parameter.annotation for name, parameter in parameters.items()}
+    return flat_command
 
 
-def _flags(function: Callable[..., Any]) -> list[inspect.Parameter]:
-    found = []
-    for parameter in inspect.signature(function).parameters.values():
-        group = _group_of(parameter)
-        found += _flags(group.collect) if group else [parameter.replace(kind=parameter.KEYWORD_ONLY)]
-    # Two groups may take the same third one.
-    return list({parameter.name: parameter for parameter in found}.values())
+def _flag_parameters(function: Callable[..., Any]) -> dict[str, inspect.Parameter]:
+    """Return the function's parameters by name, with each group replaced by its flags.
+
+    A flag that two groups share appears once.
+    """
+    flags: dict[str, inspect.Parameter] = {}
+    for name, parameter in inspect.signature(function).parameters.items():
+        if group := _group_of(parameter):
+            flags.update(_flag_parameters(group.collect))
+        else:
+            flags[name] = parameter.replace(kind=parameter.KEYWORD_ONLY)
+    return flags
 
 
-def _call(function: Callable[..., Any], flags: dict[str, Any]) -> Any:
+def _call_with_flags(function: Callable[..., Any], flags: dict[str, Any]) -> Any:
+    """Call a command or a group, after calling each group that it takes."""
     arguments = {}
     for name, parameter in inspect.signature(function).parameters.items():
-        group = _group_of(parameter)
-        arguments[name] = _call(group.collect, flags) if group else flags[name]
+        if group := _group_of(parameter):
+            arguments[name] = _call_with_flags(group.collect, flags)
+        else:
+            arguments[name] = flags[name]
     return function(**arguments)
 
 
-def with_groups(command: Callable[..., None]) -> Callable[..., None]:
-    """The command as Typer needs to see it, with one parameter for each flag."""
-
-    @functools.wraps(command)
-    def flat(**flags: Any) -> None:
-        _call(command, flags)
-
-    parameters = _flags(command)
-    flat.__dict__["__signature__"] = inspect.Signature(parameters)
-    flat.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
-    return flat
+def _group_of(parameter: inspect.Parameter) -> Options | None:
+    for mark in get_args(parameter.annotation):
+        if isinstance(mark, Options):
+            return mark
+    return None

@@ -17,8 +17,12 @@ if TYPE_CHECKING:
     from modelgym_cli.api.inspect.engines import EngineInfo
     from modelgym_cli.api.inspect.models import OnnxInfo
     from modelgym_cli.api.inspect.tables import TableInfo
+    from modelgym_cli.formats.export_metadata import ExportMetadata
+    from modelgym_cli.formats.manifest import Manifest
 
 _ENTRIES_SHOWN = 20
+_LAYER_NAMES_SHOWN = 3
+_REVISION_DIGITS = 12
 
 
 def inspect(
@@ -31,14 +35,22 @@ def inspect(
     model: Annotated[
         Path | None, option(None, "--model", metavar="MODEL.onnx", help="Show how much of this model a table covers.")
     ] = None,
-    loading: LoadingOptions,
+    engine_options: LoadingOptions,
     terminal: TerminalOptions,
 ) -> None:
     """Show what is in an ONNX model, an engine or a calibration table."""
     from modelgym_cli.api.inspect.run import inspect_file
 
     with terminal.watching():
-        info = inspect_file(file, layers=layers, model=model, **loading)
+        info = inspect_file(
+            file,
+            layers=layers,
+            model=model,
+            sdk=engine_options.sdk,
+            device=engine_options.device,
+            plugins=engine_options.plugins,
+            allow_host_code=engine_options.allow_host_code,
+        )
     if info.kind == "onnx":
         terminal.show(info, _render_onnx)
     elif info.kind == "table":
@@ -49,88 +61,126 @@ def inspect(
 
 def _render_onnx(info: "OnnxInfo") -> Iterator[RenderableType]:
     yield views.headline("ONNX model", f"{info.path} ({views.size_text(info.bytes)})", "bold")
-    facts = [
-        ("Opset", f"{info.opset} (IR version {info.ir_version})"),
-        ("Made by", info.producer or "not stated"),
-    ]
-    if export := info.export:
-        facts.append(("Source", export.source + (f" at {export.revision[:12]}" if export.revision else "")))
-        facts += [("Task", export.task)] if export.task else []
-        facts += [(f"Axis {name}", f"{a.min} to {a.max}") for name, a in export.axis_limits.items() if a.max]
-    weights = ", ".join(f"{views.size_text(size)} {dtype}" for dtype, size in info.weight_bytes.items())
-    facts.append(("Weights", weights or "none"))
-    if info.unsupported is None:
-        facts.append(("TensorRT", f"Operators not checked. {info.support_note}"))
-    elif info.unsupported:
-        facts.append(("TensorRT", f"{info.support_note} cannot take: {', '.join(info.unsupported)}"))
-    else:
-        facts.append(("TensorRT", f"{info.support_note} knows every operator"))
-    yield views.table(("", ""), facts)
+    yield views.facts(_onnx_facts(info))
     yield from views.tensors(info.inputs, info.outputs)
-    yield ""
+    nodes = views.counted(sum(info.operators.values()), "node")
     operators = ", ".join(f"{name} {count}" for name, count in info.operators.items())
-    yield views.table(("", ""), [(views.counted(sum(info.operators.values()), "node"), operators)])
+    yield ""
+    yield views.facts([(nodes, operators)])
     if info.layers is not None:
-        yield ""
         rows = [(layer.name, layer.type, ", ".join(layer.outputs)) for layer in info.layers]
+        yield ""
         yield views.table(("Node", "Operator", "Outputs"), rows)
+
+
+def _onnx_facts(info: "OnnxInfo") -> Iterator[tuple[str, str]]:
+    yield "Opset", f"{info.opset} (IR version {info.ir_version})"
+    yield "Made by", info.producer or "not stated"
+    if info.export:
+        yield from _export_facts(info.export)
+    weights = ", ".join(f"{views.size_text(size)} {dtype}" for dtype, size in info.weight_bytes.items())
+    yield "Weights", weights or "none"
+    if info.unsupported is None:
+        yield "TensorRT", f"Operators not checked. {info.support_note}"
+    elif info.unsupported:
+        yield "TensorRT", f"{info.support_note} cannot take: {', '.join(info.unsupported)}"
+    else:
+        yield "TensorRT", f"{info.support_note} knows every operator"
+
+
+def _export_facts(export: "ExportMetadata") -> Iterator[tuple[str, str]]:
+    if export.revision:
+        yield "Source", f"{export.source} at {export.revision[:_REVISION_DIGITS]}"
+    else:
+        yield "Source", export.source
+    if export.task:
+        yield "Task", export.task
+    for name, limit in export.axis_limits.items():
+        if limit.max:
+            yield f"Axis {name}", f"{limit.min} to {limit.max}"
 
 
 def _render_engine(info: "EngineInfo", verbose: bool) -> Iterator[RenderableType]:
     yield views.headline("Engine", f"{info.path} ({views.size_text(info.bytes)})", "bold")
-    if manifest := info.manifest:
-        facts = [
-            ("Source", manifest.source["path"]),
-            ("Precision", manifest.precision_name),
-            ("SDK", f"{manifest.sdk['name']} {manifest.sdk['version']}"),
-            ("Built on", manifest.gpu["name"] if manifest.gpu else "a machine with no GPU"),
-            *manifest.meta.items(),
-        ]
-        yield views.table(("", ""), facts)
-    if info.prefix is not None:
-        yield views.table(("", ""), info.prefix.items() if isinstance(info.prefix, dict) else [("Prefix", info.prefix)])
+    if info.manifest:
+        yield views.facts(_manifest_facts(info.manifest))
+    if isinstance(info.prefix, dict):
+        yield views.facts(info.prefix.items())
+    elif info.prefix is not None:
+        yield views.facts([("Prefix", info.prefix)])
     yield from views.tensors(info.inputs, info.outputs)
     yield from views.profiles(info.profiles)
-    if manifest:
-        yield from views.precision(manifest.precision, verbose)
+    if info.manifest:
+        yield from views.precision(info.manifest.precision, verbose)
     yield ""
-    yield from _render_verdicts(info.verdicts, verbose)
+    yield views.facts(_verdict_facts(info.verdicts, verbose))
+    if info.verdicts.note:
+        yield info.verdicts.note
     if info.layers is not None:
-        yield ""
         rows = [
-            (each.name, each.type or "-", "+".join(each.output_types or "-"), listing(each.nodes))
-            for each in info.layers
+            (layer.name, layer.type or "-", "+".join(layer.output_types or ["-"]), listing(layer.nodes))
+            for layer in info.layers
         ]
+        yield ""
         yield views.table(("Layer", "Kind", "Writes", "ONNX nodes"), rows)
 
 
-def _render_verdicts(verdicts: "Verdicts", verbose: bool) -> Iterator[RenderableType]:
-    def named(layers: tuple[str, ...] | None) -> str:
-        if not layers:
-            return "not known" if layers is None else "none"
-        return f"{views.counted(len(layers), 'layer')}: " + (", ".join(layers) if verbose else listing(layers[:3]))
+def _manifest_facts(manifest: "Manifest") -> Iterator[tuple[str, str]]:
+    yield "Source", manifest.source["path"]
+    yield "Precision", manifest.precision_name
+    yield "SDK", f"{manifest.sdk['name']} {manifest.sdk['version']}"
+    yield "Built on", manifest.gpu["name"] if manifest.gpu else "a machine with no GPU"
+    yield from manifest.meta.items()
 
-    fused, blocks = verdicts.attention_fused, verdicts.attention_blocks
-    attention = f"{fused}, of an unknown number" if blocks is None else f"{fused} of {views.counted(blocks, 'block')}"
-    facts = [("Attention fused", "not known" if fused is None else attention)] if blocks != 0 or fused else []
-    facts += [("Left in fp32", named(verdicts.fp32_layers)), ("Q/DQ not fused", named(verdicts.unfused_qdq))]
-    yield views.table(("", ""), facts)
-    if verdicts.note:
-        yield verdicts.note
+
+def _verdict_facts(verdicts: "Verdicts", verbose: bool) -> Iterator[tuple[str, str]]:
+    has_no_attention = verdicts.attention_blocks == 0 and not verdicts.attention_fused
+    if not has_no_attention:
+        yield "Attention fused", _attention_text(verdicts.attention_fused, verdicts.attention_blocks)
+    yield "Left in fp32", _layers_text(verdicts.fp32_layers, verbose)
+    yield "Q/DQ not fused", _layers_text(verdicts.unfused_qdq, verbose)
+
+
+def _attention_text(fused: int | None, blocks: int | None) -> str:
+    if fused is None:
+        return "not known"
+    if blocks is None:
+        return f"{fused}, of an unknown number"
+    return f"{fused} of {views.counted(blocks, 'block')}"
+
+
+def _layers_text(layers: tuple[str, ...] | None, every_layer: bool) -> str:
+    if layers is None:
+        return "not known"
+    if not layers:
+        return "none"
+    shown = layers if every_layer else layers[:_LAYER_NAMES_SHOWN]
+    return f"{views.counted(len(layers), 'layer')}: {', '.join(shown)}"
 
 
 def _render_table(info: "TableInfo", every_entry: bool) -> Iterator[RenderableType]:
-    table = info.table
-    yield views.headline("Calibration table", f"{info.path} ({table.format}, {len(table.scales)} entries)", "bold")
-    facts = [("Header", table.header)] if table.header else []
-    if coverage := info.coverage:
-        facts.append(("Coverage", f"{coverage.covered} of {views.counted(coverage.needed, 'tensor')} to quantize"))
-        facts += [("No entry", listing(coverage.missing))] if coverage.missing else []
-        facts += [("No usable scale", listing(coverage.unusable))] if coverage.unusable else []
-    if facts:
-        yield views.table(("", ""), facts)
-    entries = list(table.scales.items())[: None if every_entry else _ENTRIES_SHOWN]
+    scales = info.table.scales
+    yield views.headline("Calibration table", f"{info.path} ({info.table.format}, {len(scales)} entries)", "bold")
+    if facts := list(_table_facts(info)):
+        yield views.facts(facts)
+    entries = list(scales.items())
+    if not every_entry:
+        entries = entries[:_ENTRIES_SHOWN]
+    rows = [(name, f"{scale:.6g}", f"{scale * INT8_MAX:.6g}") for name, scale in entries]
     yield ""
-    yield views.table(("Tensor", "Scale", "Range"), [(n, f"{s:.6g}", f"{s * INT8_MAX:.6g}") for n, s in entries])
-    if len(entries) < len(table.scales):
-        yield f"and {len(table.scales) - len(entries)} more (--layers lists all)"
+    yield views.table(("Tensor", "Scale", "Range"), rows)
+    if len(entries) < len(scales):
+        yield f"and {len(scales) - len(entries)} more (--layers lists all)"
+
+
+def _table_facts(info: "TableInfo") -> Iterator[tuple[str, str]]:
+    if info.table.header:
+        yield "Header", info.table.header
+    coverage = info.coverage
+    if coverage is None:
+        return
+    yield "Coverage", f"{coverage.covered} of {views.counted(coverage.needed, 'tensor')} to quantize"
+    if coverage.missing:
+        yield "No entry", listing(coverage.missing)
+    if coverage.unusable:
+        yield "No usable scale", listing(coverage.unusable)

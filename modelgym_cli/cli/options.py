@@ -1,4 +1,4 @@
-"""The options that several commands share, each declared once."""
+"""The options that several commands share, each declared once. `groups` explains how a command takes them."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,6 +10,7 @@ from modelgym_cli.cli.groups import Options
 from modelgym_cli.cli.terminal import Terminal
 from modelgym_cli.errors import InputError
 from modelgym_cli.settings.data import DataOptions
+from modelgym_cli.settings.engine import EngineOptions
 from modelgym_cli.settings.precision import CalibrationMethod, Precision, PrecisionSettings
 from modelgym_cli.settings.shapes import (
     Shape,
@@ -24,25 +25,34 @@ T = TypeVar("T")
 
 
 def option(panel: str | None, *names: str, help: str, metavar: str | None = None, default: str = "") -> Any:
-    """`default` is for the help only: an option left unsaid is None, and the library fills it in."""
+    """Declare a flag, to be listed under `panel` in the help.
+
+    `default` is for the help only: an unset option is None, and the library fills it in.
+    """
     text = f"{help} Default: {default}." if default else help
     parser = file_path if "--output" in names else None
     return typer.Option(*names, help=text, metavar=metavar, rich_help_panel=panel, show_default=False, parser=parser)
 
 
 def file_path(text: str | Path) -> Path:
-    """Path would drop a last slash, and a file would then take the name meant for a folder."""
+    """Refuse an output that ends in a slash. Path would drop it, and a file would take the name meant for a folder."""
     if str(text).endswith("/"):
         raise InputError(f"The output {text} is a folder.", "Give a file name inside it.")
     return Path(text)
 
 
-def one_of(what: str, spellings: str, *values: T | None) -> T:
-    """A required value that may be given in either of two ways."""
+def one_of(what: str, usage: str, *values: T | None) -> T:
+    """Return a required value that may be given either as an argument or as an option."""
     given = [value for value in values if value is not None]
-    if len(given) != 1:
-        raise InputError(f"{what} is given twice." if given else f"{what} is missing.", f"Give it once: {spellings}")
+    hint = f"Give it once: {usage}"
+    if not given:
+        raise InputError(f"{what} is missing.", hint)
+    if len(given) > 1:
+        raise InputError(f"{what} is given twice.", hint)
     return given[0]
+
+
+Report = Annotated[Path | None, option(None, "--report", metavar="FILE.html", help="Write a report with charts.")]
 
 
 def output_options(
@@ -52,11 +62,17 @@ def output_options(
     ] = False,
     quiet: Annotated[bool, option("Output", "--quiet", "-q", help="Print only results and errors.")] = False,
 ) -> Terminal:
+    """Return the terminal that a command prints to."""
     return Terminal(as_json=as_json, verbose=verbose, quiet=quiet)
 
 
-@dataclass(frozen=True)
+TerminalOptions = Annotated[Terminal, Options(output_options)]
+
+
+@dataclass(frozen=True, kw_only=True)
 class Target:
+    """The TensorRT SDK and the GPU to use."""
+
     sdk: str | None
     device: int
 
@@ -68,20 +84,29 @@ def target_options(
     ] = None,
     device: Annotated[int, option("TensorRT", "--device", metavar="N", help="Which GPU.", default="0")] = 0,
 ) -> Target:
-    return Target(sdk, device)
+    """Collect the flags that choose an SDK and a GPU."""
+    return Target(sdk=sdk, device=device)
+
+
+TargetOptions = Annotated[Target, Options(target_options)]
 
 
 def loading_options(
-    target: Annotated[Target, Options(target_options)],
+    target: TargetOptions,
     plugin: Annotated[
         list[Path] | None, option("TensorRT", "--plugin", metavar="LIB.so", help="A plugin library. Repeatable.")
     ] = None,
     allow_host_code: Annotated[
         bool, option("TensorRT", "--allow-host-code", help="Run native code that the engine embeds.")
     ] = False,
-) -> dict[str, Any]:
-    """What `Engine` needs to load a plan, as its keywords."""
-    return {"sdk": target.sdk, "device": target.device, "plugins": plugin or (), "allow_host_code": allow_host_code}
+) -> EngineOptions:
+    """Collect the flags that say how to load an engine."""
+    return EngineOptions(
+        sdk=target.sdk, device=target.device, plugins=tuple(plugin or ()), allow_host_code=allow_host_code
+    )
+
+
+LoadingOptions = Annotated[EngineOptions, Options(loading_options)]
 
 
 def reading_options(
@@ -101,12 +126,17 @@ def reading_options(
     mean: Annotated[str | None, option("Data", "--mean", metavar="R,G,B", help="For images with no processor.")] = None,
     std: Annotated[str | None, option("Data", "--std", metavar="R,G,B", help="Goes with --mean.")] = None,
 ) -> DataOptions:
-    return DataOptions(column, processor, _numbers(mean, "--mean"), _numbers(std, "--std"))
+    """Collect the flags that say how to turn texts, images and audio into tensors."""
+    return DataOptions(
+        column=column, processor=processor, mean=_parse_numbers(mean, "--mean"), std=_parse_numbers(std, "--std")
+    )
 
 
-def _numbers(text: str | None, flag: str) -> tuple[float, ...] | None:
+def _parse_numbers(text: str | None, flag: str) -> tuple[float, ...] | None:
+    if text is None:
+        return None
     try:
-        return None if text is None else tuple(float(part) for part in text.strip("[]() ").split(","))
+        return tuple(float(part) for part in text.strip("[]() ").split(","))
     except ValueError:
         raise InputError(f"Cannot read {flag} {text}.", "Give numbers with commas between: 0.49,0.48,0.45.") from None
 
@@ -151,31 +181,47 @@ def precision_options(
         list[str] | None,
         option(_PRECISION, "--keep-fp32", metavar="GLOB", help="Node names or operators to leave in fp32. Repeatable."),
     ] = None,
-    no_tf32: Annotated[bool, option(_PRECISION, "--no-tf32", help="True fp32 products.")] = False,
+    no_tf32: Annotated[bool, option(_PRECISION, "--no-tf32", help="True fp32 in MatMul and Conv layers.")] = False,
     no_optimize: Annotated[bool, option(_PRECISION, "--no-optimize", help="Skip the speed rewrites.")] = False,
     strongly_typed: StronglyTyped = False,
 ) -> PrecisionSettings | None:
-    """None when no flag was given."""
-    # As in trtexec, --int8 --fp16 is INT8 with the rest in fp16.
-    short = Precision.INT8 if int8 else Precision.FP16 if fp16 else None
-    chosen = short if precision is None else Precision(precision)
-    if short and chosen != short and not (short == Precision.FP16 and chosen and chosen.is_quantized):
-        raise InputError(f"--{short} contradicts --precision {chosen}.", "Give one of them.")
-    method = None if calib_method is None else CalibrationMethod(calib_method)
-    chosen = chosen or (Precision.NONE if strongly_typed else None)
+    """Collect the precision flags. The result is None if none was given, so that the library can choose."""
+    chosen = _chosen_precision(precision, fp16=fp16, int8=int8)
+    if chosen is None and strongly_typed:
+        chosen = Precision.NONE
     settings = PrecisionSettings(
-        chosen or Precision.FP16,
-        calib_data,
-        tuple(keep_fp32 or ()),
-        not no_tf32,
-        calib_table,
-        weights_only,
-        method,
-        reading,
-        not no_optimize,
+        precision=chosen or Precision.FP16,
+        calib_data=calib_data,
+        keep_fp32=tuple(keep_fp32 or ()),
+        tf32=not no_tf32,
+        calib_table=calib_table,
+        weights_only=weights_only,
+        calib_method=None if calib_method is None else CalibrationMethod(calib_method),
+        data_options=reading,
+        optimize=not no_optimize,
     )
-    return settings if chosen or settings != PrecisionSettings(data_options=reading) else None
+    if chosen is None and settings == PrecisionSettings(data_options=reading):
+        return None
+    return settings
 
+
+def _chosen_precision(name: str | None, *, fp16: bool, int8: bool) -> Precision | None:
+    """Reconcile --precision with its short forms. As in trtexec, --int8 --fp16 is INT8 with the rest in fp16."""
+    named = None if name is None else Precision(name)
+    if int8:
+        short_form = Precision.INT8
+    elif fp16:
+        short_form = Precision.FP16
+    else:
+        return named
+    if named is None or named == short_form:
+        return short_form
+    if short_form == Precision.FP16 and named.is_quantized:
+        return named
+    raise InputError(f"--{short_form} contradicts --precision {named}.", "Give one of them.")
+
+
+PrecisionOptions = Annotated[PrecisionSettings | None, Options(precision_options)]
 
 _SHAPES = "Shapes"
 
@@ -217,30 +263,37 @@ def shape_options(
         ),
     ] = None,
 ) -> ShapeSettings:
-    batches = (min_batch, opt_batch, max_batch)
+    """Collect the flags that say which shapes an engine takes."""
     if batch_size is not None:
-        if batch_size < 1 or any(size not in (None, batch_size) for size in batches):
-            raise InputError(
-                f"--batch-size {batch_size} must be 1 or more, and agree with the other batch flags.",
-                "Give either --batch-size or --min-batch, --opt-batch and --max-batch.",
-            )
-        batches = (batch_size, batch_size, batch_size)
-
-    def read(texts: list[str] | None, flag: str) -> dict[str, Shape]:
-        return parse_shapes(",".join(texts), flag) if texts else {}
-
-    ranged = (
-        read(min_shapes, "--min-shapes"),
-        read(opt_shapes, "--opt-shapes"),
-        read(max_shapes, "--max-shapes"),
+        _check_batch_size(batch_size, others=(min_batch, opt_batch, max_batch))
+        min_batch = opt_batch = max_batch = batch_size
+    ranged = profiles_from_shapes(
+        _shapes_by_input(min_shapes, "--min-shapes"),
+        _shapes_by_input(opt_shapes, "--opt-shapes"),
+        _shapes_by_input(max_shapes, "--max-shapes"),
     )
-    profiles = profiles_from_shapes(*ranged) + profiles_from_shapes({}, read(exact_shapes, "--shapes"), {})
-    return ShapeSettings(*batches, seq_len, parse_dims(dim or ()), profiles, tuple(map(parse_pin, pin or ())))
+    exact = profiles_from_shapes({}, _shapes_by_input(exact_shapes, "--shapes"), {})
+    return ShapeSettings(
+        min_batch=min_batch,
+        opt_batch=opt_batch,
+        max_batch=max_batch,
+        seq_len=seq_len,
+        dims=parse_dims(dim or ()),
+        profiles=ranged + exact,
+        pins=tuple(parse_pin(text) for text in pin or ()),
+    )
 
 
-TerminalOptions = Annotated[Terminal, Options(output_options)]
-TargetOptions = Annotated[Target, Options(target_options)]
-PrecisionOptions = Annotated[PrecisionSettings | None, Options(precision_options)]
+def _check_batch_size(batch_size: int, others: tuple[int | None, ...]) -> None:
+    if batch_size < 1 or any(size not in (None, batch_size) for size in others):
+        raise InputError(
+            f"--batch-size {batch_size} must be 1 or more, and agree with the other batch flags.",
+            "Give either --batch-size or --min-batch, --opt-batch and --max-batch.",
+        )
+
+
+def _shapes_by_input(texts: list[str] | None, flag: str) -> dict[str, Shape]:
+    return parse_shapes(",".join(texts), flag) if texts else {}
+
+
 ShapeOptions = Annotated[ShapeSettings, Options(shape_options)]
-LoadingOptions = Annotated[dict[str, Any], Options(loading_options)]
-Report = Annotated[Path | None, option(None, "--report", metavar="FILE.html", help="Write a report with charts.")]

@@ -35,9 +35,8 @@ def package(
 
 
 def _render(result: "PackageResult") -> Iterator[RenderableType]:
-    yield views.headline(
-        "Packaged" if result.is_new else "Already there:", f"{result.folder}, version {result.version}"
-    )
+    outcome = "Packaged" if result.is_new else "Already there:"
+    yield views.headline(outcome, f"{result.folder}, version {result.version}")
     if not result.config_written:
         yield "config.pbtxt is left as it was."
     elif result.max_batch_size:

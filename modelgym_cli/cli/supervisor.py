@@ -1,71 +1,67 @@
 """Does the work in a child process, so that a native crash or a signal still ends in a message and a true exit code.
 
-Outputs take their names only when whole, so the child can be killed at any moment.
+Outputs take their names only when whole, so the worker can be killed at any moment.
 """
 
-import mmap
 import os
 import signal
 import sys
 import tempfile
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
 from typing import NoReturn
 
-from modelgym_cli.cli import terminal
+from modelgym_cli.cli.status import worker_status
+from modelgym_cli.cli.terminal import Terminal
 from modelgym_cli.errors import ToolError, UnavailableError
 from modelgym_cli.files.outputs import scratch_folder
 from modelgym_cli.jobs.process import die_with_parent, signal_name
 
-_STOPS = {signal.SIGINT: "Interrupted", signal.SIGTERM: "Terminated", signal.SIGHUP: "Hung up"}
-_INTACT = "Each output is whole: the old one, or the new."
+_STOP_SIGNALS = {signal.SIGINT: "Interrupted", signal.SIGTERM: "Terminated", signal.SIGHUP: "Hung up"}
+# Shells give a command that a signal stopped this exit code plus the signal's number.
+_SIGNAL_EXIT_BASE = 128
+_OUTPUTS_INTACT = "Each output is whole: the old one, or the new."
 
 
-def supervised(work: Callable[[], int], screen: terminal.Terminal) -> int:
+@dataclass(frozen=True, kw_only=True)
+class _Ending:
+    code: int
+    """The worker's exit code, or minus the number of the signal that killed it."""
+    stopped_by: signal.Signals | None = None
+    """The signal that asked the supervisor to kill the worker, if one did."""
+
+
+def supervised(work: Callable[[], int], terminal: Terminal) -> int:
+    """Run `work` in a forked worker and return its exit code. If the worker is killed, say why."""
     # A signal that the caller ignores, as under nohup, stays ignored.
-    stops = {number for number in _STOPS if signal.getsignal(number) != signal.SIG_IGN}
-    status, parent, watched = mmap.mmap(-1, 512), os.getpid(), {*stops, signal.SIGCHLD}
+    stops = {number for number in _STOP_SIGNALS if signal.getsignal(number) != signal.SIG_IGN}
+    watched = {*stops, signal.SIGCHLD}
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, watched)
+    # Blocked before the fork, so that none is lost before the wait begins.
+    original_mask = signal.pthread_sigmask(signal.SIG_BLOCK, watched)
+    supervisor = os.getpid()
     with scratch_folder() as scratch:
-        if not (child := os.fork()):
+        worker = os.fork()
+        if worker == 0:
+            # Ctrl-C reaches both processes, and only the supervisor acts on it.
             for number in stops:
                 signal.signal(number, lambda *_: None)
-            signal.pthread_sigmask(signal.SIG_SETMASK, before)
-            os.environ["TMPDIR"] = tempfile.tempdir = str(scratch)
-            _work_in_child(work, parent, status)
-        ended = 0
-        while not ended and (received := signal.sigwait(watched)) == signal.SIGCHLD:
-            ended, state = os.waitpid(child, os.WNOHANG)
-        if not ended:
-            os.kill(child, signal.SIGKILL)
-            state = os.waitpid(child, 0)[1]
-    code = os.waitstatus_to_exitcode(state)
-    if code >= 0:
-        return code
-    has_answered, doing = status[0], status[1:].partition(b"\0")[0].decode(errors="ignore")
-    screen.recover(has_answered=bool(has_answered))
-    during = f" during: {doing}" if doing else ""
-    if not ended:
-        screen.fail(f"{_STOPS[signal.Signals(received)]}{during}.", _INTACT)
-        return 128 + received
-    if code == -signal.SIGKILL:
-        screen.fail(
-            f"The work was killed{during}, most likely for want of memory.", "Free some, or use smaller shapes."
-        )
-        return UnavailableError.exit_code
-    screen.fail(
-        f"Native code crashed with {signal_name(-code)}{during}.",
-        f"{_INTACT} Try another --precision, --no-optimize or another TensorRT version. -v shows its log.",
-    )
-    return ToolError.exit_code
+            signal.pthread_sigmask(signal.SIG_SETMASK, original_mask)
+            _work_and_exit(work, supervisor, scratch)
+        ending = _wait_for(worker, watched)
+    if ending.code >= 0:
+        return ending.code
+    return _report_death(ending, terminal)
 
 
-def _work_in_child(work: Callable[[], int], parent: int, status: mmap.mmap) -> NoReturn:
+def _work_and_exit(work: Callable[[], int], supervisor: int, scratch: Path) -> NoReturn:
     code = ToolError.exit_code
     try:
-        die_with_parent(parent)
-        terminal.share_status(status)
+        # Libraries' temporary files go where the supervisor removes them, however the worker ends.
+        os.environ["TMPDIR"] = tempfile.tempdir = str(scratch)
+        die_with_parent(supervisor)
         code = work()
     finally:
         for stream in (sys.stdout, sys.stderr):
@@ -73,3 +69,36 @@ def _work_in_child(work: Callable[[], int], parent: int, status: mmap.mmap) -> N
                 stream.flush()
         # Libraries' exit handlers can only add crashes: everything of ours is closed by now.
         os._exit(code)
+
+
+def _wait_for(worker: int, watched: set[signal.Signals]) -> _Ending:
+    """Wait until the worker ends. A stop signal kills it, since native code may never look at a gentler one."""
+    while True:
+        received = signal.Signals(signal.sigwait(watched))
+        if received != signal.SIGCHLD:
+            os.kill(worker, signal.SIGKILL)
+            _, status = os.waitpid(worker, 0)
+            return _Ending(code=os.waitstatus_to_exitcode(status), stopped_by=received)
+        # SIGCHLD also comes when the worker is only paused or resumed.
+        ended, status = os.waitpid(worker, os.WNOHANG)
+        if ended:
+            return _Ending(code=os.waitstatus_to_exitcode(status))
+
+
+def _report_death(ending: _Ending, terminal: Terminal) -> int:
+    """Say what killed the worker and during which task, and return the exit code for that."""
+    terminal.take_over()
+    during = f" during: {worker_status.task}" if worker_status.task else ""
+    if ending.stopped_by is not None:
+        terminal.fail(f"{_STOP_SIGNALS[ending.stopped_by]}{during}.", _OUTPUTS_INTACT)
+        return _SIGNAL_EXIT_BASE + ending.stopped_by
+    if ending.code == -signal.SIGKILL:
+        terminal.fail(
+            f"The work was killed{during}, most likely for want of memory.", "Free some, or use smaller shapes."
+        )
+        return UnavailableError.exit_code
+    terminal.fail(
+        f"Native code crashed with {signal_name(-ending.code)}{during}.",
+        f"{_OUTPUTS_INTACT} Try another --precision, --no-optimize or another TensorRT version. -v shows its log.",
+    )
+    return ToolError.exit_code

@@ -23,7 +23,7 @@ from modelgym_cli.errors import CheckFailedError
 if TYPE_CHECKING:
     from modelgym_cli.api.verify.results import Location, VerifyResult
 
-_BLAME = {
+_BLAME_TEXTS = {
     "inputs": "The model itself gives NaN on these inputs. Give valid ones with --data.",
     "export": "The ONNX file does not compute what the PyTorch model does.",
     "precision": "The precision loses too much. Try --calib-data or --keep-fp32 when building, or a wider type.",
@@ -69,7 +69,7 @@ def verify(
     reading: ReadingOptions,
     precision_settings: PrecisionOptions,
     shapes: ShapeOptions,
-    loading: LoadingOptions,
+    engine_options: LoadingOptions,
     terminal: TerminalOptions,
 ) -> None:
     """Run ONNX Runtime and the engine on the same inputs, and compare every output."""
@@ -93,7 +93,10 @@ def verify(
             save_failure=save_failure,
             junit=junit,
             report=report,
-            **loading,
+            sdk=engine_options.sdk,
+            device=engine_options.device,
+            plugins=engine_options.plugins,
+            allow_host_code=engine_options.allow_host_code,
         )
     terminal.show(result, render_verification)
     if not result.passed:
@@ -101,6 +104,7 @@ def verify(
 
 
 def render_verification(result: "VerifyResult") -> Iterator[RenderableType]:
+    """Yield the verdict, a table of every output's error in every stage, and what to do about a failure."""
     scope = f"{result.precision}, {views.counted(result.samples, 'sample')} in {views.counted(result.cases, 'run')}"
     if result.passed:
         yield views.headline("Passed", f"({scope})")
@@ -108,48 +112,52 @@ def render_verification(result: "VerifyResult") -> Iterator[RenderableType]:
         yield views.headline("FAILED", f"({scope})", "bold red")
     if not result.engine_ran:
         yield Text("No engine was run. This checked only the graph, on the CPU.", "yellow")
-    rows = [
-        (
-            stage.name,
-            output.name,
-            views.number(output.max_abs_error, ".1e"),
-            views.number(output.relative_l2, ".1e"),
-            views.number(output.limit, ".1e"),
-            views.number(output.cosine, ".6f"),
-            views.number(output.top1_agreement, ".1%"),
-            Text("ok", "green") if output.passed else Text("FAIL", "bold red"),
-        )
-        for stage in result.stages
-        for output in stage.outputs
-    ]
+    headings = ("Stage", "Output", "Max error", "Rel. L2", "Limit", "Cosine", "Top-1", "Result")
     yield ""
-    yield views.table(("Stage", "Output", "Max error", "Rel. L2", "Limit", "Cosine", "Top-1", "Result"), rows)
-    remarks = [
-        f"{stage.name}, '{output.name}', {output.worst_case}: {output.problem}."
-        for stage in result.stages
-        for output in stage.outputs
-        if output.problem
-    ]
-    remarks += [*(_BLAME[cause] for cause in result.blame), *result.notes]
-    if location := result.location:
-        remarks += _located(location)
-    if result.saved_to:
-        remarks.append(f"The inputs, both outputs and repeat.sh are in {result.saved_to}.")
-    if remarks:
+    yield views.table(headings, _output_rows(result))
+    if remarks := list(_remarks(result)):
         yield ""
         yield from remarks
 
 
-def _located(location: "Location") -> Iterator[str]:
+def _output_rows(result: "VerifyResult") -> Iterator[list[object]]:
+    for stage in result.stages:
+        for output in stage.outputs:
+            yield [
+                stage.name,
+                output.name,
+                views.number(output.max_abs_error, ".1e"),
+                views.number(output.relative_l2, ".1e"),
+                views.number(output.limit, ".1e"),
+                views.number(output.cosine, ".6f"),
+                views.number(output.top1_agreement, ".1%"),
+                Text("ok", "green") if output.passed else Text("FAIL", "bold red"),
+            ]
+
+
+def _remarks(result: "VerifyResult") -> Iterator[str]:
+    for stage in result.stages:
+        for output in stage.outputs:
+            if output.problem:
+                yield f"{stage.name}, '{output.name}', {output.worst_case}: {output.problem}."
+    for cause in result.blame:
+        yield _BLAME_TEXTS[cause]
+    yield from result.notes
+    if result.location:
+        yield from _location_remarks(result.location)
+    if result.saved_to:
+        yield f"The inputs, both outputs and repeat.sh are in {result.saved_to}."
+
+
+def _location_remarks(location: "Location") -> Iterator[str]:
     if location.node:
         place = "near" if location.hidden else "at"
-        yield f"The results first part {place} '{location.node}' ({location.op}), found in {location.trials} trials."
+        yield f"The results first diverge {place} '{location.node}' ({location.op}), found in {location.trials} trials."
     if location.remark:
         yield location.remark
     if location.suggestion:
-        outcome = (
-            "This mends the failing input"
-            if location.mends
-            else "This did not mend it alone, but is the place to start"
-        )
-        yield f"{outcome}: mgym build ... {location.suggestion}"
+        command = f"mgym build ... {location.suggestion}"
+        if location.mends:
+            yield f"This fixes the failing input: {command}"
+        else:
+            yield f"This did not fix it alone, but is the place to start: {command}"

@@ -1,6 +1,7 @@
-"""Pieces of output that several commands share."""
+"""Renders the pieces of output that several commands share."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from rich import box
@@ -13,94 +14,132 @@ from modelgym_cli.tensors.profiles import Profile
 from modelgym_cli.tensors.signature import TensorSpec
 
 if TYPE_CHECKING:
-    from modelgym_cli.formats.rewrite_report import PrecisionReport
+    from modelgym_cli.formats.rewrite_report import PrecisionReport, QuantizationReport, SpeedRewrite
 
 _NAMES_PER_REASON = 2
 
 
 def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:
+    """Return a table whose long cells wrap, so that no name is cut."""
     view = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, show_header=any(headings))
     for heading in headings:
         view.add_column(heading, overflow="fold")
     for row in rows:
-        view.add_row(*(cell if isinstance(cell, Text) else Text(str(cell)) for cell in row))
+        cells = [cell if isinstance(cell, Text) else Text(str(cell)) for cell in row]
+        view.add_row(*cells)
     return view
 
 
+def facts(rows: Iterable[tuple[str, object]]) -> Table:
+    """Return a table of labels and values, with no headings."""
+    return table(("", ""), rows)
+
+
 def headline(word: str, rest: str, style: str = "bold green") -> Text:
+    """Return a result's first line, with its first word in `style`."""
     return Text.assemble((word, style), f" {rest}")
 
 
 def size_text(size: int) -> str:
+    """Write a number of bytes in the largest unit that it fills."""
     for unit, scale in (("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10)):
         if size >= scale:
             return f"{size / scale:.1f} {unit}"
     return f"{size} B"
 
 
+def number(value: float | None, style: str) -> str:
+    """Format a number with the format specification `style`, or give a dash if there is none."""
+    return "-" if value is None else format(value, style)
+
+
 def counted(count: int, noun: str) -> str:
-    return f"{count} {noun}" + ("" if count == 1 else "s")
+    """Write a count with its noun: "1 layer", "2 layers"."""
+    return f"{count} {noun}" if count == 1 else f"{count} {noun}s"
 
 
 def tensors(inputs: Sequence[TensorSpec], outputs: Sequence[TensorSpec]) -> Iterator[RenderableType]:
-    roles = [("shape input" if spec.holds_shape else "input", spec) for spec in inputs]
-    roles += [("output", spec) for spec in outputs]
+    """Yield a table of a model's inputs and outputs."""
+    rows = []
+    for spec in inputs:
+        role = "shape input" if spec.holds_shape else "input"
+        rows.append((role, spec.name, spec.dtype, spec.shape_text()))
+    for spec in outputs:
+        rows.append(("output", spec.name, spec.dtype, spec.shape_text()))
     yield ""
-    yield table(("Role", "Name", "Type", "Shape"), [(role, s.name, s.dtype, s.shape_text()) for role, s in roles])
+    yield table(("Role", "Name", "Type", "Shape"), rows)
 
 
-def profiles(found: Sequence[Profile]) -> Iterator[RenderableType]:
-    rows = [
-        (index, name, *map(shape_text, (bounds.min, bounds.opt, bounds.max)))
-        for index, profile in enumerate(found)
-        for name, bounds in profile.items()
-    ]
+def profiles(engine_profiles: Sequence[Profile]) -> Iterator[RenderableType]:
+    """Yield a table of each input's range in each profile."""
+    rows = []
+    for index, profile in enumerate(engine_profiles):
+        for name, bounds in profile.items():
+            rows.append((index, name, shape_text(bounds.min), shape_text(bounds.opt), shape_text(bounds.max)))
     yield ""
     yield table(("Profile", "Input", "Min", "Opt", "Max"), rows)
 
 
 def precision(report: "PrecisionReport", every_node: bool) -> Iterator[RenderableType]:
+    """Yield what was done to a graph: its speed rewrites, its dtype summary and its quantization."""
     if report.rewrites:
         yield ""
-        yield "Speed rewrites: " + (", ".join(f"{r.name} x{r.applied}" for r in report.rewrites if r.applied) or "none")
-        for each in report.rewrites:
-            yield from (f"Not applied: {each.name} x{count}, since {why}." for why, count in each.declined.items())
+        yield from _speed_rewrites(report.rewrites)
     yield ""
-    yield "Nodes: " + (", ".join(f"{count} in {dtype}" for dtype, count in report.nodes.items()) or "no floats")
-    yield from _by_reason(
-        ("Kept in", "Nodes", "Because"), [(n.type, n.name, n.reason) for n in report.kept], every_node
-    )
-    if eight := report.quantization:
+    yield from _dtype_summary(report, every_node)
+    if report.quantization:
         yield ""
-        yield (
-            f"{eight.type}: {eight.quantized} of {counted(eight.products, 'weight product')}, "
-            f"{eight.share:.1%} of their arithmetic"
-            + (
-                f"; {eight.weights_only_share:.1%} more has only its weights in 8 bits"
-                if eight.weights_only_share
-                else ""
-            )
-            + (f"; {eight.smoothed} smoothed" if eight.smoothed else "")
-        )
-        left = [("weights" if each.weights_quantized else "nothing", each.name, each.reason) for each in eight.left]
-        yield from _by_reason(("In 8 bits", "Products", "Because"), left, every_node)
+        yield from _quantization(report.quantization, every_node)
 
 
-def _by_reason(
-    headings: Sequence[str], nodes: Iterable[tuple[str, str, str]], every_node: bool
+def _speed_rewrites(rewrites: Sequence["SpeedRewrite"]) -> Iterator[str]:
+    applied = ", ".join(f"{rewrite.name} x{rewrite.applied}" for rewrite in rewrites if rewrite.applied)
+    yield f"Speed rewrites: {applied or 'none'}"
+    for rewrite in rewrites:
+        for reason, count in rewrite.declined.items():
+            yield f"Not applied: {rewrite.name} x{count}, since {reason}."
+
+
+def _dtype_summary(report: "PrecisionReport", every_node: bool) -> Iterator[RenderableType]:
+    counts = ", ".join(f"{count} in {dtype}" for dtype, count in report.nodes.items())
+    yield f"Nodes: {counts or 'no floats'}"
+    kept = defaultdict(list)
+    for node in report.kept:
+        kept[node.type, node.reason].append(node.name)
+    yield from _names_by_reason(("Kept in", "Nodes", "Because"), kept, every_node)
+
+
+def _quantization(report: "QuantizationReport", every_node: bool) -> Iterator[RenderableType]:
+    clauses = [f"{report.quantized} of {counted(report.products, 'weight layer')}, {report.share:.1%} of their MACs"]
+    if report.weights_only_share:
+        clauses.append(f"{report.weights_only_share:.1%} more has only its weights in 8 bits")
+    if report.smoothed:
+        clauses.append(f"{report.smoothed} smoothed")
+    yield f"{report.type}: {'; '.join(clauses)}"
+    in_float = defaultdict(list)
+    for layer in report.left:
+        quantized = "weights" if layer.weights_quantized else "nothing"
+        in_float[quantized, layer.reason].append(layer.name)
+    yield from _names_by_reason(("In 8 bits", "Layers", "Because"), in_float, every_node)
+
+
+def _names_by_reason(
+    headings: Sequence[str], groups: Mapping[tuple[str, str], list[str]], every_node: bool
 ) -> Iterator[RenderableType]:
-    groups: dict[tuple[str, str], list[str]] = {}
-    for outcome, name, reason in nodes:
-        groups.setdefault((outcome, reason), []).append(name)
+    """Yield a table with a row for each outcome and reason, and the names of the nodes that share them."""
+    if not groups:
+        return
     rows = []
     for (outcome, reason), names in groups.items():
-        shown = names if every_node or len(names) <= _NAMES_PER_REASON + 1 else names[:_NAMES_PER_REASON]
-        more = [f"and {len(names) - len(shown)} more (-v lists all)"] if len(shown) < len(names) else []
-        rows.append((outcome, "\n".join(shown + more), reason))
-    if rows:
-        yield ""
-        yield table(headings, rows)
+        lines = names if every_node else _shortened(names)
+        rows.append((outcome, "\n".join(lines), reason))
+    yield ""
+    yield table(headings, rows)
 
 
-def number(value: float | None, style: str) -> str:
-    return "-" if value is None else format(value, style)
+def _shortened(names: list[str]) -> list[str]:
+    hidden = len(names) - _NAMES_PER_REASON
+    # One more name takes no more room than the line that would count it.
+    if hidden <= 1:
+        return names
+    return [*names[:_NAMES_PER_REASON], f"and {hidden} more (-v lists all)"]

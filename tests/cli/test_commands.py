@@ -1,3 +1,4 @@
+import errno
 import functools
 import hashlib
 import json
@@ -24,8 +25,10 @@ def run_without(modules, *words):
 
 @pytest.mark.parametrize("command", [[], ["export"], ["build"], ["inspect"], ["verify"], ["doctor"]])
 def test_help_loads_nothing_heavy(command):
-    result = run_without(["numpy", "onnx", "onnx_ir", "torch", "tensorrt", "tensorrt_rtx"], *command, "--help")
-    assert (result.returncode, "Usage" in result.stdout) == (0, True), result.stderr
+    heavy = ["msgspec", "numpy", "onnx", "onnx_ir", "torch", "tensorrt", "tensorrt_rtx"]
+    result = run_without(heavy, *command, "--help")
+    assert result.returncode == 0, result.stderr
+    assert "Usage" in result.stdout
 
 
 def test_everything_but_export_works_without_torch():
@@ -34,7 +37,8 @@ def test_everything_but_export_works_without_torch():
         result = run_without(["torch", "transformers"], *words)
         assert result.returncode == 0, result.stderr
     result = run_without(["torch", "transformers"], "export", "bert-base-uncased")
-    assert (result.returncode, "pip install '.[export]'" in result.stderr) == (3, True)
+    assert result.returncode == 3, result.stderr
+    assert "pip install '.[export]'" in result.stderr
 
 
 def test_without_tensorrt_build_raises_an_import_error(monkeypatch, mgym):
@@ -42,10 +46,11 @@ def test_without_tensorrt_build_raises_an_import_error(monkeypatch, mgym):
         monkeypatch.setitem(sys.modules, module, None)
     with pytest.raises(ImportError, match=r"pip install '\.\[tensorrt\]'"):
         TensorRTBuilder().build(graphs.mlp("m.onnx"))
-    assert mgym("build", "m.onnx", "--json", code=3).json["error"]["hint"]
+    assert "pip install '.[tensorrt]'" in mgym("build", "m.onnx", "--json", code=3).json["error"]["hint"]
     assert mgym("inspect", "m.onnx", "--json").json["unsupported"] is None
     abilities = {each["name"]: each["available"] for each in mgym("doctor", "--json").json["abilities"]}
-    assert (abilities["check graphs"], abilities["build engines"]) == (True, False)
+    assert abilities["check graphs"] is True
+    assert abilities["build engines"] is False
 
 
 @pytest.mark.parametrize("precision", ["fp32", "fp16", "BF16", "bf16_fp16", "none"])
@@ -53,9 +58,13 @@ def test_without_tensorrt_build_raises_an_import_error(monkeypatch, mgym):
 def test_build_then_inspect(mgym, make, precision):
     make("m.onnx")
     built = mgym("build", "m.onnx", "--precision", precision, "--max_batch", 4, "--json").json
-    assert (built["schema_version"], built["engine"], built["precision"]) == (1, "m.engine", precision.lower())
-    seen, source = (mgym("inspect", name, "--json").json for name in ("m.engine", "m.onnx"))
-    assert (seen["kind"], source["kind"]) == ("engine", "onnx")
+    assert built["schema_version"] == 1
+    assert built["engine"] == "m.engine"
+    assert built["precision"] == precision.lower()
+    seen = mgym("inspect", "m.engine", "--json").json
+    source = mgym("inspect", "m.onnx", "--json").json
+    assert seen["kind"] == "engine"
+    assert source["kind"] == "onnx"
     assert seen["inputs"] == source["inputs"] == built["inputs"]
     assert seen["outputs"] == source["outputs"]
     assert {bounds["max"][0] for bounds in seen["profiles"][0].values()} == {4}
@@ -67,7 +76,8 @@ def test_the_manifest_holds_hashes_and_effective_settings(mgym):
     manifest = json.loads(Path("new/a.plan.json").read_text())
     for key, path in (("source", "m.onnx"), ("engine", "new/a.plan")):
         assert manifest[key]["sha256"] == hashlib.sha256(Path(path).read_bytes()).hexdigest()
-    assert (manifest["settings"]["workspace_bytes"], manifest["settings"]["tf32"]) == (2**29, False)
+    assert manifest["settings"]["workspace_bytes"] == 2**29
+    assert manifest["settings"]["tf32"] is False
     onnx.checker.check_model("g.onnx", full_check=True)
     assert set(mgym("inspect", "g.onnx", "--json").json["weight_bytes"]) == {"float16"}
 
@@ -90,7 +100,9 @@ def test_an_engine_that_cannot_run_is_never_a_pass(mgym, no_gpu):
     mgym("build", graphs.mlp("m.onnx"), "--precision", "bf16")
     assert "--no-engine" in mgym("verify", "m.onnx", "m.engine", code=3).stderr
     result = mgym("verify", "m.onnx", "m.engine", "--no-engine", "--json").json
-    assert (result["passed"], result["engine_ran"], result["precision"]) == (True, False, "bf16")
+    assert result["passed"] is True
+    assert result["engine_ran"] is False
+    assert result["precision"] == "bf16"
 
 
 @pytest.mark.parametrize(
@@ -111,7 +123,7 @@ def test_an_engine_that_cannot_run_is_never_a_pass(mgym, no_gpu):
         ("verify m.onnx", "--no-engine"),
         ("verify m.onnx absent.engine", "does not exist"),
         ("verify m.onnx --no-engine --atol -1", "not negative"),
-        ("biuld", "build"),
+        ("biuld", "Did you mean 'build'"),
     ],
 )
 def test_mistakes_get_a_short_message_and_a_next_step(mgym, words, message):
@@ -119,13 +131,15 @@ def test_mistakes_get_a_short_message_and_a_next_step(mgym, words, message):
     outcome = mgym(*words.split(), "--json", code=2)
     assert message in outcome.stderr
     assert len(outcome.stderr.splitlines()) <= 3
-    assert outcome.json["error"]["message"] and outcome.json["error"]["hint"]
+    assert outcome.json["error"]["message"]
+    assert outcome.json["error"]["hint"]
     assert [path.name for path in Path().iterdir()] == ["m.onnx"]
 
 
 def test_quiet_leaves_only_results(mgym):
     outcome = mgym("build", graphs.mlp("m.onnx"), "-q")
-    assert (outcome.stderr, outcome.stdout.split()[:2]) == ("", ["Built", "m.engine"])
+    assert outcome.stderr == ""
+    assert outcome.stdout.startswith("Built m.engine ")
     assert "TensorRT info" in mgym("build", "m.onnx", "-v").stderr
 
 
@@ -135,14 +149,17 @@ def test_names_are_never_taken_for_markup(mgym):
     onnx.save(model, "[bold] m.onnx")
     for command in ("inspect", "build"):
         stdout = mgym(command, "[bold] m.onnx").stdout
-        assert "[red]entrée:smile:[/x]" in stdout and "[bold] m." in stdout
+        assert "[red]entrée:smile:[/x]" in stdout
+        assert "[bold] m." in stdout
 
 
 def test_inspect_names_what_tensorrt_cannot_take(mgym):
     graphs.write("m.onnx", "g (float[2, 2] x) => (float y) { r = Relu(x) c = custom.Mystery(r) y = Det(c) }")
     info = mgym("inspect", "m.onnx", "--json", "--layers").json
     assert info["unsupported"] == ["Det", "custom::Mystery"]
-    assert (info["opset"], info["operators"]["Relu"], len(info["layers"])) == (17, 1, 3)
+    assert info["opset"] == 17
+    assert info["operators"]["Relu"] == 1
+    assert len(info["layers"]) == 3
 
 
 def test_a_terminal_gets_a_progress_bar_and_a_pipe_plain_lines(mgym):
@@ -153,11 +170,13 @@ def test_a_terminal_gets_a_progress_bar_and_a_pipe_plain_lines(mgym):
     with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=writer, env=environment) as process:
         os.close(writer)
         shown = b""
-        with pytest.raises(OSError):
+        # Linux ends the reading of a closed terminal with an error.
+        with pytest.raises(OSError, match=os.strerror(errno.EIO)):
             while chunk := os.read(reader, 4096):
                 shown += chunk
     assert process.returncode == 0
-    assert "Building engine" in shown.decode() and "━" in shown.decode()
+    assert "Building engine" in shown.decode()
+    assert "━" in shown.decode()
 
 
 def test_ctrl_c_during_a_build_stops_it_and_keeps_the_old_engine(mgym, request):

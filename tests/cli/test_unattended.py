@@ -35,12 +35,14 @@ main()"""
 
 @pytest.fixture
 def old_engine(mgym, monkeypatch):
+    """Build an engine, and check after the test that it and its manifest are still there."""
     Path("scratch").mkdir()
     monkeypatch.setenv("TMPDIR", str(Path("scratch").absolute()))
     mgym("build", graphs.mlp("m.onnx"))
     before = Path("m.engine").read_bytes()
     yield
-    assert (Path("m.engine").read_bytes(), read_manifest(Path("m.engine")) is None) == (before, False)
+    assert Path("m.engine").read_bytes() == before
+    assert read_manifest(Path("m.engine")) is not None
 
 
 def start(action, **options):
@@ -49,17 +51,19 @@ def start(action, **options):
 
 
 def worker_of(process):
+    """Wait for the sabotaged build to begin, and return a file that exists for as long as its worker does."""
     while not (Path("worker").exists() and Path("worker").read_text()):
         assert process.poll() is None
         time.sleep(0.02)
     return Path("/proc", Path("worker").read_text(), "cmdline")
 
 
-def ending(process):
+def error_from(process):
+    """Wait for the command, check that it ended cleanly, and return its error message."""
     stdout, stderr = process.communicate(timeout=60)
     assert "Traceback" not in stderr
     assert not list(Path("scratch").iterdir())
-    return process.returncode, json.loads(stdout)["error"]["message"]
+    return json.loads(stdout)["error"]["message"]
 
 
 @pytest.mark.parametrize(
@@ -72,16 +76,20 @@ def ending(process):
     ],
 )
 def test_a_death_in_native_code_is_explained(old_engine, action, code, message):
-    found = ending(start(action))
-    assert (found[0], message in found[1]) == (code, True), found
+    process = start(action)
+    assert message in error_from(process)
+    assert process.returncode == code
 
 
-@pytest.mark.parametrize(("number", "code"), [(signal.SIGINT, 130), (signal.SIGTERM, 143)])
-def test_a_signal_ends_work_that_is_deaf_to_it(old_engine, number, code):
+@pytest.mark.parametrize(
+    ("number", "code", "cause"), [(signal.SIGINT, 130, "Interrupted"), (signal.SIGTERM, 143, "Terminated")]
+)
+def test_a_signal_ends_work_that_is_deaf_to_it(old_engine, number, code, cause):
     process = start("time.sleep(600)", preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL))
     worker = worker_of(process)
     process.send_signal(number)
-    assert ending(process)[0] == code
+    assert error_from(process) == f"{cause} during: Building the engine."
+    assert process.returncode == code
     assert not worker.exists()
 
 
@@ -104,13 +112,15 @@ def test_a_full_disk(old_engine, room):
 
     command = [sys.executable, "-m", "modelgym_cli", "build", "m.onnx", "--precision", "fp32", "--json"]
     process = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, preexec_fn=limit)
-    code, message = ending(process)
-    assert (code, "no room" in message) == (3, True), message
+    assert "no room" in error_from(process)
+    assert process.returncode == 3
     assert not list(Path().glob(".*"))
 
 
 def killed_while(work, seconds):
-    if not (child := os.fork()):
+    """Repeat `work` in a child process, and kill it after this long."""
+    child = os.fork()
+    if child == 0:
         try:
             while True:
                 work()
@@ -133,8 +143,9 @@ def save_one_of():
     return save
 
 
-def assert_a_pair():
-    assert Path("m.engine").read_bytes() == bytes([int(read_manifest(Path("m.engine")).meta["number"])]) * 200_000
+def assert_engine_matches_manifest():
+    number = int(read_manifest(Path("m.engine")).meta["number"])
+    assert Path("m.engine").read_bytes() == bytes([number]) * 200_000
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")
@@ -142,9 +153,9 @@ def test_100_kills_during_the_save_always_leave_an_engine_with_its_own_manifest(
     rng = random.Random(0)
     for _ in range(100):
         killed_while(lambda: save_one_of(rng.randrange(256)), rng.uniform(0.005, 0.04))
-        assert_a_pair()
-    for draft in Path().glob(".*.partial"):
-        os.utime(draft, (0, 0))
+        assert_engine_matches_manifest()
+    for temporary_file in Path().glob(".*.partial"):
+        os.utime(temporary_file, (0, 0))
     save_one_of(1)
     assert not list(Path().glob(".*"))
 
@@ -153,13 +164,14 @@ def test_two_writers_of_one_engine(save_one_of):
     with ThreadPoolExecutor(4) as pool:
         for _ in range(10):
             list(pool.map(save_one_of, range(4)))
-            assert_a_pair()
+            assert_engine_matches_manifest()
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")
 def test_kills_leave_a_model_with_its_own_weights_file(monkeypatch):
     monkeypatch.setattr(saving, "_SINGLE_FILE_BYTES", 0)
-    rng, x = random.Random(0), graphs.normal(1, 64)
+    rng = random.Random(0)
+    x = graphs.normal(1, 64)
     models = [load_model(graphs.mlp(f"{seed}.onnx", seed)).model for seed in range(2)]
     answers = [graphs.run_exact(f"{seed}.onnx", x=x)["logits"].tolist() for seed in range(2)]
     saving.save_model(models[0], Path("m.onnx"))
@@ -169,26 +181,28 @@ def test_kills_leave_a_model_with_its_own_weights_file(monkeypatch):
 
 
 def test_skip_unchanged_goes_by_content_and_settings(mgym):
+    build = ["build", "m.onnx", "--int8", "--calib-table", "m.cache", "--skip-unchanged"]
+
     def skipped(*flags):
-        return mgym("build", "m.onnx", "--int8", "--calib-table", "m.cache", "--skip-unchanged", "--json", *flags).json[
-            "skipped"
-        ]
+        return mgym(*build, "--json", *flags).json["skipped"]
 
     def calibrate(seed):
         mgym("calibrate", "m.onnx", "--data", graphs.write_samples("d.npz", "m.onnx", seed=seed))
 
     graphs.mlp("m.onnx")
-    calibrate(0)
-    assert [skipped(), skipped()] == [False, True]
-    for change in (
-        lambda: calibrate(1),
-        lambda: graphs.mlp("m.onnx", seed=3),
-        lambda: Path("m.engine").write_text("vtrt"),
-    ):
+    changes = {
+        "the first table": lambda: calibrate(0),
+        "another table": lambda: calibrate(1),
+        "another model": lambda: graphs.mlp("m.onnx", seed=3),
+        "a damaged engine": lambda: Path("m.engine").write_text("vtrt"),
+    }
+    for name, change in changes.items():
         change()
-        assert [skipped(), skipped()] == [False, True]
+        assert not skipped(), name
+        assert skipped(), name
     graphs.mlp("m.onnx", seed=3)
-    assert skipped()
+    assert skipped(), "the same model, written again"
     for flags in ("--max-batch 4", "--meta a=b", "--no-optimize", "--workspace-gb 1"):
-        assert [skipped(*flags.split()), skipped()] == [False, False]
-    assert "Unchanged" in mgym("build", "m.onnx", "--int8", "--calib-table", "m.cache", "--skip-unchanged").stdout
+        assert not skipped(*flags.split()), f"with {flags}"
+        assert not skipped(), f"without {flags} again"
+    assert "Unchanged" in mgym(*build).stdout
