@@ -12,27 +12,39 @@ from modelgym_cli.errors import InputError
 # A path, or an iterable of {input name: array}.
 DataSource = str | os.PathLike[str] | Iterable[Mapping[str, Any]]
 
+# mgym writes files with these suffixes, so in a data folder they are not samples.
+_OUTPUT_SUFFIXES = frozenset({".cache", ".engine", ".xml"})
+
 
 @dataclass(frozen=True)
 class DataOptions:
+    """The settings for reading samples that are not arrays already."""
+
     column: str | None = None
     """The CSV column or JSON key that holds the text. Two, with a comma between, make a pair."""
     processor: str | None = None
-    """A folder or Hub id. By default, the one that `export` saved beside the model."""
+    """The tokenizer or processor, as a folder or a Hub id. None means the one that `export` saved."""
     mean: tuple[float, ...] | None = None
+    """What is subtracted from the pixels of an image with no processor: one value, or one for each channel."""
     std: tuple[float, ...] | None = None
+    """What those pixels are then divided by. It goes with `mean`."""
 
     def __post_init__(self) -> None:
         if (self.mean is None) != (self.std is None):
             raise InputError("--mean and --std go together.", "Give both, such as --mean 0.5 --std 0.25.")
-        if not all(map(math.isfinite, self.mean or ())) or not all(0 < each < math.inf for each in self.std or ()):
+        is_mean_finite = all(math.isfinite(value) for value in self.mean or ())
+        is_std_positive = all(0 < value < math.inf for value in self.std or ())
+        if not (is_mean_finite and is_std_positive):
             raise InputError("--mean must be finite, and --std above 0.", "Give one value, or one for each channel.")
 
 
 def data_files(source: DataSource | None) -> list[Path]:
-    """The path, and for a folder the files in it that could be samples."""
+    """Return the source's path, and for a folder also the files in it that could be samples.
+
+    Data that is a Python iterable has no files.
+    """
     if not isinstance(source, str | os.PathLike):
         return []
-    made_by_mgym = (".cache", ".engine", ".xml")
-    inside = (file for file in Path(source).rglob("*") if file.is_file() and not set(file.suffixes) & {*made_by_mgym})
-    return [Path(source), *inside]
+    path = Path(source)
+    inside = [file for file in path.rglob("*") if file.is_file() and _OUTPUT_SUFFIXES.isdisjoint(file.suffixes)]
+    return [path, *inside]

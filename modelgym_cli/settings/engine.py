@@ -4,6 +4,8 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
+from modelgym_cli.settings.flags import flags_for
+
 
 @dataclass(frozen=True, kw_only=True)
 class EngineOptions:
@@ -20,13 +22,11 @@ class EngineOptions:
 
     def to_flags(self) -> list[str]:
         """Return the flags that give these options, for a command that the user can run from any folder."""
-        flags = []
-        if self.sdk:
-            flags.append(f"--sdk={self.sdk}")
-        if self.device:
-            flags.append(f"--device={self.device}")
-        for plugin in self.plugins:
-            flags.append(f"--plugin={Path(plugin).absolute()}")
-        if self.allow_host_code:
-            flags.append("--allow-host-code")
-        return flags
+        return flags_for(
+            {
+                "sdk": self.sdk or None,
+                "device": self.device or None,
+                "plugin": [Path(plugin).absolute() for plugin in self.plugins],
+                "allow_host_code": self.allow_host_code,
+            }
+        )

@@ -9,10 +9,11 @@ from typing import Any, Self
 
 from modelgym_cli.errors import InputError, choices_hint
 from modelgym_cli.settings.data import DataOptions, DataSource, data_files
+from modelgym_cli.settings.flags import flag_name, flags_for
 
 
 class _Choice(StrEnum):
-    """Ignores letter case, and lists the choices when given a wrong one."""
+    """An enum that ignores letter case, and lists its choices when given a wrong one."""
 
     @classmethod
     def _missing_(cls, value: object) -> Self:
@@ -25,6 +26,8 @@ class _Choice(StrEnum):
 
 
 class Precision(_Choice):
+    """The number format that an engine computes in. NONE keeps the types that the graph has."""
+
     FP32 = "fp32"
     FP16 = "fp16"
     BF16 = "bf16"
@@ -35,10 +38,13 @@ class Precision(_Choice):
 
     @property
     def is_quantized(self) -> bool:
+        """Whether this is an 8-bit format, which needs scales."""
         return self in (Precision.INT8, Precision.FP8)
 
 
 class CalibrationMethod(_Choice):
+    """How the values that a tensor takes on the calibration data become its range."""
+
     MINMAX = "minmax"
     PERCENTILE = "percentile"
     ENTROPY = "entropy"
@@ -47,31 +53,37 @@ class CalibrationMethod(_Choice):
 
 @dataclass(frozen=True)
 class PrecisionSettings:
+    """The precision of a build, and how the graph is rewritten to it."""
+
     precision: Precision = Precision.FP16
+    """The number format. Its name, such as 'int8', is accepted too."""
     calib_data: DataSource | None = None
     """Samples on which to measure how large each tensor gets."""
     keep_fp32: tuple[str, ...] = ()
-    """Globs over node names and operator types."""
+    """The nodes to leave in fp32, as globs over node names and operator types."""
     tf32: bool = True
+    """Let fp32 MatMul and Conv layers use TF32, which is faster and less exact."""
     calib_table: str | os.PathLike[str] | None = None
+    """A file of activation ranges for INT8 or FP8."""
     weights_only: bool = False
+    """Quantize the weights, and leave activations in float."""
     calib_method: CalibrationMethod | None = None
     """How `calib_data` becomes ranges. None means MSE for INT8 and min-max for FP8."""
     data_options: DataOptions = field(default_factory=DataOptions)
+    """How `calib_data` is read."""
     optimize: bool = True
     """Apply the speed rewrites."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "precision", Precision(self.precision))
-        object.__setattr__(self, "calib_method", self.calib_method and CalibrationMethod(self.calib_method))
-        globs = (self.keep_fp32,) if isinstance(self.keep_fp32, str) else tuple(self.keep_fp32)
-        object.__setattr__(self, "keep_fp32", globs)
-        flags = {
-            "--calib-table": self.calib_table,
-            "--weights-only": self.weights_only,
-            "--calib-method": self.calib_method,
-        }
-        given = [flag for flag, value in flags.items() if value]
+        if self.calib_method:
+            object.__setattr__(self, "calib_method", CalibrationMethod(self.calib_method))
+        globs = [self.keep_fp32] if isinstance(self.keep_fp32, str) else self.keep_fp32
+        object.__setattr__(self, "keep_fp32", tuple(globs))
+        self._check_quantization_settings()
+
+    def _check_quantization_settings(self) -> None:
+        given = [flag_name(name) for name in ("calib_table", "weights_only", "calib_method") if getattr(self, name)]
         if given and not self.precision.is_quantized:
             raise InputError(f"{given[0]} has no use at {self.precision}.", "Add --precision int8 or --precision fp8.")
         if len(given) > 1:
@@ -81,7 +93,7 @@ class PrecisionSettings:
 
     @property
     def has_ranges(self) -> bool:
-        """Whether an 8-bit build of a float graph has what it needs."""
+        """Whether a quantized build of a float graph has the ranges that it needs."""
         return self.weights_only or self.calib_table is not None or self.calib_data is not None
 
     @property
@@ -91,37 +103,57 @@ class PrecisionSettings:
 
     @classmethod
     def from_json(cls, record: Mapping[str, Any]) -> Self:
-        """Without the table and the data: a manifest holds what was taken from them."""
+        """Read the settings that a manifest records.
+
+        The table and the data are left out, since the manifest holds what was taken from them.
+
+        Args:
+            record: A manifest's `settings`.
+        """
         return cls(**{key: record[key] for key in ("precision", "keep_fp32", "tf32", "weights_only", "optimize")})
 
-    def to_flags(self) -> list[str]:
-        options = self.data_options
-        values = {
-            "precision": self.precision,
-            "calib-table": self.calib_table and Path(self.calib_table).absolute(),
-            "calib-data": next((path.absolute() for path in data_files(self.calib_data)), None),
-            "calib-method": self.calib_method,
-            "column": options.column,
-            "processor": options.processor,
-            "mean": ",".join(map(str, options.mean or ())),
-            "std": ",".join(map(str, options.std or ())),
-        }
-        flags = [f"--{name}={value}" for name, value in values.items() if value]
-        flags += [f"--keep-fp32={glob}" for glob in self.keep_fp32]
-        switches = {"--weights-only": self.weights_only, "--no-tf32": not self.tf32, "--no-optimize": not self.optimize}
-        return flags + [flag for flag, given in switches.items() if given]
-
     def to_json(self) -> dict[str, Any]:
-        data = self.calib_data
-        if data is not None:
-            data = os.fspath(data) if isinstance(data, str | os.PathLike) else "a Python iterable"
+        """Return the settings as a manifest records them."""
+        data = _path_text(self.calib_data)
+        if data is None and self.calib_data is not None:
+            data = "a Python iterable"
         return {
             "precision": self.precision.value,
             "calib_data": data,
-            "calib_table": self.calib_table and os.fspath(self.calib_table),
-            "calib_method": self.calib_method and self.calib_method.value,
+            "calib_table": _path_text(self.calib_table),
+            "calib_method": self.calib_method.value if self.calib_method else None,
             "weights_only": self.weights_only,
             "keep_fp32": list(self.keep_fp32),
             "tf32": self.tf32,
             "optimize": self.optimize,
         }
+
+    def to_flags(self, *, absolute_paths: bool = True) -> list[str]:
+        """Return the flags that give these settings. Data that is a Python iterable has no flag.
+
+        Args:
+            absolute_paths: Spell the table's and the data's paths so that they work from any folder.
+        """
+        options = self.data_options
+        values = {
+            "precision": self.precision,
+            "calib_table": _path_text(self.calib_table, absolute=absolute_paths),
+            "calib_data": _path_text(self.calib_data, absolute=absolute_paths),
+            "calib_method": self.calib_method,
+            "column": options.column,
+            "processor": options.processor,
+            "mean": ",".join(map(str, options.mean or ())),
+            "std": ",".join(map(str, options.std or ())),
+            "keep_fp32": self.keep_fp32,
+            "weights_only": self.weights_only,
+            "no_tf32": not self.tf32,
+            "no_optimize": not self.optimize,
+        }
+        return flags_for({name: value for name, value in values.items() if value})
+
+
+def _path_text(source: DataSource | None, *, absolute: bool = False) -> str | None:
+    """Return the source's path, or None if it is not a path."""
+    if not isinstance(source, str | os.PathLike):
+        return None
+    return str(Path(source).absolute()) if absolute else os.fspath(source)

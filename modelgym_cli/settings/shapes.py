@@ -1,4 +1,4 @@
-"""The shape settings as users state them. `profiles` resolves them against a model."""
+"""The shape settings as users state them. `tensors.profiles` resolves them against a model."""
 
 import operator
 import re
@@ -6,12 +6,14 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from modelgym_cli.errors import InputError
+from modelgym_cli.settings.flags import flag_name, flags_for
 
 Shape = tuple[int, ...]
 
 # TensorRT holds each dimension in 32 bits.
 LARGEST_SIZE = 2**31 - 1
 
+# One `NAME:1x3x224x224` of a list, with the comma after it.
 _SHAPE_ENTRY = re.compile(
     r"\s*(?P<name>\S.*?)\s*:\s*(?P<shape>scalar|-?\d{1,18}(?:\s*x\s*-?\d{1,18})*)\s*(?:,|\Z)",
     re.ASCII | re.IGNORECASE,
@@ -19,6 +21,7 @@ _SHAPE_ENTRY = re.compile(
 
 
 def shape_text(shape: Sequence[int]) -> str:
+    """Return a shape as the shape flags spell it: `1x3x224x224`, or `scalar`."""
     return "x".join(map(str, shape)) or "scalar"
 
 
@@ -27,8 +30,11 @@ class AxisRange:
     """The smallest, the most common and the largest size of one axis."""
 
     min: int
+    """The smallest size that the engine accepts."""
     opt: int
+    """The size that its kernels are chosen for."""
     max: int
+    """The largest size that it accepts."""
 
     def __post_init__(self) -> None:
         if not 0 <= self.min <= self.opt <= self.max <= LARGEST_SIZE:
@@ -42,12 +48,16 @@ class AxisRange:
 
 @dataclass(frozen=True)
 class ShapeProfile:
-    """The shapes that one input may take. For an input that is itself a shape, its values."""
+    """The shapes that one input may take. For an input that is itself a shape, they bound its values."""
 
     input_name: str
+    """The input's name in the model."""
     min: Shape
+    """The smallest shape that the engine accepts."""
     opt: Shape
+    """The shape that its kernels are chosen for."""
     max: Shape
+    """The largest shape that it accepts."""
 
     def __post_init__(self) -> None:
         for bound in ("min", "opt", "max"):
@@ -72,21 +82,32 @@ class ShapeProfile:
         return f"min {shape_text(self.min)}, opt {shape_text(self.opt)}, max {shape_text(self.max)}"
 
     def admits(self, shape: Sequence[int]) -> bool:
-        return len(shape) == len(self.min) and all(
-            low <= size <= high for low, size, high in zip(self.min, shape, self.max, strict=True)
-        )
+        """Return whether a shape lies within these bounds.
+
+        Args:
+            shape: The size of each axis.
+        """
+        if len(shape) != len(self.min):
+            return False
+        return all(low <= size <= high for low, size, high in zip(self.min, shape, self.max, strict=True))
 
 
 @dataclass(frozen=True)
 class ShapeSettings:
-    """What the user said about shapes. None means unsaid."""
+    """The input shapes that the user asks for. What is left unset is filled in from the model."""
 
     min_batch: int | None = None
+    """The smallest batch. None means 1."""
     opt_batch: int | None = None
+    """The batch that kernels are chosen for. None means 8 if that fits, else half the largest."""
     max_batch: int | None = None
+    """The largest batch. None means 32."""
     seq_len: int | None = None
+    """The longest sequence, and the one that kernels are chosen for. None means the export's, else 128."""
     dims: Mapping[str, AxisRange] = field(default_factory=dict)
+    """The range of any axis, by its name. One size, or (min, opt, max), is accepted too."""
     profiles: tuple[ShapeProfile, ...] = ()
+    """The whole shapes of single inputs."""
     pins: tuple[Mapping[str, int], ...] = ()
     """Each adds a profile for exactly these axis sizes."""
 
@@ -94,74 +115,88 @@ class ShapeSettings:
         object.__setattr__(self, "profiles", tuple(self.profiles))
         object.__setattr__(self, "dims", {name: _as_range(given) for name, given in self.dims.items()})
         object.__setattr__(self, "pins", tuple(self.pins))
-        for name in ("min_batch", "opt_batch", "max_batch", "seq_len"):
-            size = getattr(self, name)
+        for name, size in self._sizes().items():
             if size is not None and not 1 <= size <= LARGEST_SIZE:
-                raise InputError(f"--{name.replace('_', '-')} is {size}.", f"Give a size from 1 to {LARGEST_SIZE}.")
+                raise InputError(f"{flag_name(name)} is {size}.", f"Give a size from 1 to {LARGEST_SIZE}.")
         if self.batch_sizes != sorted(self.batch_sizes):
-            said = {"min": self.min_batch, "opt": self.opt_batch, "max": self.max_batch}
+            bounds = {"min": self.min_batch, "opt": self.opt_batch, "max": self.max_batch}
+            given = ", ".join(f"{bound} {size}" for bound, size in bounds.items() if size)
             raise InputError(
-                "The batch sizes are out of order: "
-                + ", ".join(f"{bound} {size}" for bound, size in said.items() if size)
-                + ".",
-                "They need --min-batch <= --opt-batch <= --max-batch.",
+                f"The batch sizes are out of order: {given}.", "They need --min-batch <= --opt-batch <= --max-batch."
             )
 
+    def _sizes(self) -> dict[str, int | None]:
+        return {name: getattr(self, name) for name in ("min_batch", "opt_batch", "max_batch", "seq_len")}
+
     def to_flags(self) -> list[str]:
-        sizes = {"min-batch": self.min_batch, "opt-batch": self.opt_batch, "max-batch": self.max_batch}
-        flags = [f"--{name}={size}" for name, size in {**sizes, "seq-len": self.seq_len}.items() if size]
-        flags += [f"--dim={name}={given}" for name, given in self.dims.items()]
+        """Return the flags that give these settings."""
+        flags = flags_for(self._sizes())
+        flags += [f"--dim={name}={sizes}" for name, sizes in self.dims.items()]
         for profile in self.profiles:
             bounds = {"min": profile.min, "opt": profile.opt, "max": profile.max}
-            flags += [f"--{end}-shapes={profile.input_name}:{shape_text(shape)}" for end, shape in bounds.items()]
-        return flags + ["--pin=" + ",".join(f"{axis}={size}" for axis, size in pin.items()) for pin in self.pins]
+            flags += [f"--{bound}-shapes={profile.input_name}:{shape_text(shape)}" for bound, shape in bounds.items()]
+        for pin in self.pins:
+            flags.append("--pin=" + ",".join(f"{axis}={size}" for axis, size in pin.items()))
+        return flags
 
     @property
     def batch_sizes(self) -> list[int]:
+        """The batch sizes that are set, in the order min, opt, max."""
         return [size for size in (self.min_batch, self.opt_batch, self.max_batch) if size is not None]
 
 
 def _as_range(given: AxisRange | int | Sequence[int]) -> AxisRange:
     if isinstance(given, AxisRange):
         return given
-    sizes = [given] * 3 if isinstance(given, int) else given
-    if len(sizes) != 3:
+    if isinstance(given, int):
+        return AxisRange(given, given, given)
+    if len(given) != 3:
         raise InputError(f"{given!r} is not an axis's range.", "Give one size, or (min, opt, max).")
-    return AxisRange(*sizes)
+    return AxisRange(*given)
 
 
 def parse_dims(texts: Iterable[str]) -> dict[str, AxisRange]:
     """Read `--dim NAME=MIN:OPT:MAX` and `--dim NAME=N`."""
     ranges: dict[str, AxisRange] = {}
     for text in texts:
-        name, _, value = (part.strip() for part in text.rpartition("="))
-        sizes = [_size(part) for part in value.split(":")]
-        if not name or len(sizes) not in (1, 3) or -1 in sizes:
-            raise InputError(
-                f"Cannot read --dim {text}.", "Write NAME=MIN:OPT:MAX or NAME=N, such as height=224:384:512."
-            )
-        try:
-            given = AxisRange(*(sizes if len(sizes) == 3 else sizes * 3))
-        except InputError as error:
-            raise InputError(f"--dim {text} is not a possible range.", error.hint) from None
-        if ranges.setdefault(name, given) != given:
-            raise InputError(f"--dim gives '{name}' two ranges, {ranges[name]} and {given}.", "Keep one.")
+        name, given = _parse_dim(text)
+        earlier = ranges.setdefault(name, given)
+        if earlier != given:
+            raise InputError(f"--dim gives '{name}' two ranges, {earlier} and {given}.", "Keep one.")
     return ranges
+
+
+def _parse_dim(text: str) -> tuple[str, AxisRange]:
+    name, value = _split_assignment(text)
+    parts = value.split(":")
+    if not name or len(parts) not in (1, 3) or not all(map(_is_size, parts)):
+        raise InputError(f"Cannot read --dim {text}.", "Write NAME=MIN:OPT:MAX or NAME=N, such as height=224:384:512.")
+    sizes = [int(part) for part in parts]
+    try:
+        return name, _as_range(sizes[0] if len(sizes) == 1 else sizes)
+    except InputError as error:
+        raise InputError(f"--dim {text} is not a possible range.", error.hint) from None
 
 
 def parse_pin(text: str) -> dict[str, int]:
     """Read `--pin batch=8,sequence=128`."""
     sizes: dict[str, int] = {}
     for part in text.split(","):
-        name, _, value = (word.strip() for word in part.rpartition("="))
-        if not name or name in sizes or not 0 <= _size(value) <= LARGEST_SIZE:
+        name, value = _split_assignment(part)
+        if not name or name in sizes or not _is_size(value) or int(value) > LARGEST_SIZE:
             raise InputError(f"Cannot read --pin {text}.", "Name each axis once with its size: batch=8,sequence=128.")
         sizes[name] = int(value)
     return sizes
 
 
-def _size(text: str) -> int:
-    return int(text) if re.fullmatch(r"\s*[0-9]{1,18}\s*", text, re.ASCII) else -1
+def _split_assignment(text: str) -> tuple[str, str]:
+    """Split `NAME=VALUE` at its last equals sign, since an axis's name may hold one."""
+    name, _, value = text.rpartition("=")
+    return name.strip(), value.strip()
+
+
+def _is_size(text: str) -> bool:
+    return re.fullmatch(r"\s*[0-9]{1,18}\s*", text, re.ASCII) is not None
 
 
 def parse_shapes(text: str, flag: str) -> dict[str, Shape]:
@@ -174,20 +209,30 @@ def parse_shapes(text: str, flag: str) -> dict[str, Shape]:
             raise InputError(
                 f"Cannot read {flag} {text}.", "Write NAME:SHAPE for each input: image:1x3x224x224,ids:1x8."
             )
-        name, sizes = entry["name"], entry["shape"].lower()
-        if len(name) > 2 and name[0] == name[-1] == "'":
-            name = name[1:-1]
+        name = _unquote(entry["name"])
         if name in shapes:
             raise InputError(f"{flag} names '{name}' twice.", "Give each input once.")
-        shapes[name] = () if sizes == "scalar" else tuple(map(int, sizes.split("x")))
+        shapes[name] = _parse_shape(entry["shape"].lower())
         position = entry.end()
     return shapes
+
+
+def _unquote(name: str) -> str:
+    is_quoted = len(name) > 2 and name.startswith("'") and name.endswith("'")
+    return name[1:-1] if is_quoted else name
+
+
+def _parse_shape(text: str) -> Shape:
+    return () if text == "scalar" else tuple(map(int, text.split("x")))
 
 
 def profiles_from_shapes(
     smallest: Mapping[str, Shape], usual: Mapping[str, Shape], largest: Mapping[str, Shape]
 ) -> tuple[ShapeProfile, ...]:
-    """Join per-input shapes. An opt shape alone is exact; min and max without one tune for max."""
+    """Join the min, opt and max shapes of each input into its profile.
+
+    An opt shape alone is exact. With min and max but no opt shape, kernels are chosen for the max shape.
+    """
     profiles = []
     for name in {**smallest, **usual, **largest}:
         if (name in smallest) != (name in largest):

@@ -1,0 +1,38 @@
+"""What a user can ask of an export, as one value."""
+
+from dataclasses import asdict, dataclass
+
+from modelgym_cli.settings.flags import flags_for
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExportSettings:
+    """The settings of one export. Each field is named after its argument of `OnnxExporter.from_huggingface`."""
+
+    task: str | None = None
+    """Such as 'text-classification'. None means the task that the checkpoint was trained for."""
+    component: str | None = None
+    """The one tower to export: 'vision', 'text', 'audio', 'encoder', 'decoder' or a submodule's path."""
+    revision: str | None = None
+    """A branch, tag or commit on the Hub."""
+    trust_remote_code: bool = False
+    """Run Python code that comes with the model."""
+    opset: int | None = None
+    """Met exactly or refused. None means 17, or the next that can express the model."""
+    seq_len: int | None = None
+    """The fixed sequence length, or the one to build for. None means 128, if the model allows."""
+    dynamic_batch: bool = True
+    """Accept any batch size."""
+    dynamic_seq: bool = True
+    """Accept any sequence length."""
+    dynamic_image_size: bool = False
+    """Accept any height and width."""
+    with_cache: bool = False
+    """Give a decoder key and value inputs."""
+
+    def to_flags(self) -> list[str]:
+        """Return the flags of `mgym export` that give these settings."""
+        values = asdict(self)
+        for on_by_default in ("dynamic_batch", "dynamic_seq"):
+            values[f"no_{on_by_default}"] = not values.pop(on_by_default)
+        return flags_for(values)
