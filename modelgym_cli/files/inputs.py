@@ -1,8 +1,9 @@
-"""Recognising input files."""
+"""Recognises input files by their first bytes, and says what is wrong with those that cannot be used."""
 
 import hashlib
 import os
 from collections.abc import Iterable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
 
@@ -14,19 +15,41 @@ StrPath = str | os.PathLike[str]
 PLAN_MAGIC = {b"ftrt": "tensorrt", b"vtrt": "rtx"}
 
 _EXPORT_FIRST = "Make an ONNX file from the model first: mgym export MODEL"
-_IMPOSTORS = (
-    (b"version https://git-lfs", "a Git LFS pointer", "Fetch the real file with: git lfs pull"),
-    (b"<!doctype html", "an HTML page", "The download gave a web page. Use the file's raw link."),
-    (b"<html", "an HTML page", "The download gave a web page. Use the file's raw link."),
-    (b"pk\x03\x04", "a zip archive, such as a PyTorch checkpoint", _EXPORT_FIRST),
-    (b"\x80\x02", "a pickle, such as an old PyTorch checkpoint", _EXPORT_FIRST),
-    (b"\x80\x04", "a pickle, such as an old PyTorch checkpoint", _EXPORT_FIRST),
-    (b"\x1f\x8b", "a gzip archive", "Unpack it first."),
+
+
+@dataclass(frozen=True, kw_only=True)
+class _WrongFileType:
+    prefixes: tuple[bytes, ...]
+    """How such a file starts, in lower case."""
+    description: str
+    hint: str
+
+
+_WRONG_FILE_TYPES = (
+    _WrongFileType(
+        prefixes=(b"version https://git-lfs",),
+        description="a Git LFS pointer",
+        hint="Fetch the real file with: git lfs pull",
+    ),
+    _WrongFileType(
+        prefixes=(b"<!doctype html", b"<html"),
+        description="an HTML page",
+        hint="The download gave a web page. Use the file's raw link.",
+    ),
+    _WrongFileType(
+        prefixes=(b"pk\x03\x04",), description="a zip archive, such as a PyTorch checkpoint", hint=_EXPORT_FIRST
+    ),
+    _WrongFileType(
+        prefixes=(b"\x80\x02", b"\x80\x04"),
+        description="a pickle, such as an old PyTorch checkpoint",
+        hint=_EXPORT_FIRST,
+    ),
+    _WrongFileType(prefixes=(b"\x1f\x8b",), description="a gzip archive", hint="Unpack it first."),
 )
 
 
 def read_head(path: Path, what: str, size: int = 64) -> bytes:
-    """The first bytes of a file that must exist and hold something."""
+    """Return the first bytes of a file that must exist and hold something. `what` names it in errors."""
     try:
         if path.exists() and not path.is_file() and not path.is_dir():
             raise InputError(f"The {what} {path} is a pipe or a device.", "Save it to a file: it is read twice.")
@@ -48,15 +71,22 @@ def read_head(path: Path, what: str, size: int = 64) -> bytes:
 
 
 def plan_start(file: BinaryIO) -> int | None:
-    """Where a plan begins: at 0, or after a length and that much JSON, as Ultralytics writes it."""
+    """Return the offset of the TensorRT plan in a file, or None if it holds none.
+
+    That is 0, except where a 4-byte length and that much JSON come first, as Ultralytics writes them.
+    """
     head = file.read(5)
     if head[:4] in PLAN_MAGIC:
         return 0
-    start = file.seek(4 + int.from_bytes(head[:4], "little"))
-    return start if head[4:] == b"{" and file.read(4) in PLAN_MAGIC else None
+    if head[4:] != b"{":
+        return None
+    json_length = int.from_bytes(head[:4], "little")
+    start = file.seek(4 + json_length)
+    return start if file.read(4) in PLAN_MAGIC else None
 
 
 def is_plan(path: Path) -> bool:
+    """Return whether the path is a readable file that holds a TensorRT plan."""
     try:
         if not path.is_file():
             return False
@@ -67,17 +97,18 @@ def is_plan(path: Path) -> bool:
 
 
 def refuse_wrong_file_type(path: Path, head: bytes, expected: str) -> None:
-    """Name the files that most often turn up in a model's place."""
+    """Raise InputError if the file is of a type that often turns up in a model's place."""
     start = head.lstrip().lower()
-    for magic, kind, hint in _IMPOSTORS:
-        if start.startswith(magic):
-            raise InputError(f"{path} is {kind}, not {expected}.", hint)
+    for wrong in _WRONG_FILE_TYPES:
+        if start.startswith(wrong.prefixes):
+            raise InputError(f"{path} is {wrong.description}, not {expected}.", wrong.hint)
+    # A safetensors file starts with the 8-byte length of its JSON header.
     if head[4:10] == b'\0\0\0\0{"':
         raise InputError(f"{path} is a safetensors checkpoint, not {expected}.", _EXPORT_FIRST)
 
 
 def sha256_of(paths: Iterable[Path]) -> str:
-    """The SHA-256 of these files, one after another."""
+    """Return the SHA-256 of these files' contents, one after another."""
     digest = hashlib.sha256()
     for path in paths:
         with path.open("rb") as file:

@@ -1,4 +1,4 @@
-"""Writing outputs whole or not at all."""
+"""Writes outputs whole or not at all, and cleans up after processes that were killed."""
 
 import errno
 import fcntl
@@ -8,104 +8,137 @@ import secrets
 import shutil
 import tempfile
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
 
 from modelgym_cli.errors import InputError, MgymError, UnavailableError
 
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-_SCRATCH = "mgym-scratch-"
+_NO_LOCK_SUPPORT = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP)
+_SCRATCH_PREFIX = "mgym-scratch-"
+_LOCK_FILE = ".mgym.lock"
+# The owner of a temporary file locks it within this many seconds of making it.
 _SECONDS_TO_LOCK = 2
-_LONGEST_WAIT = 60
 
 
 def check_outputs(outputs: Iterable[Path], inputs: Iterable[Path] = ()) -> None:
     """Fail now, not after minutes of work, if an output cannot be written or would replace an input."""
-    taken = dict.fromkeys(inputs, "an input")
+    roles = dict.fromkeys(inputs, "an input")
     for output in outputs:
-        for other, role in taken.items():
+        for other, role in roles.items():
             if _same_file(output, other):
                 raise InputError(f"The output {output} is also {role}.", "Choose another name for it.")
-        if output.is_dir():
-            raise InputError(f"The output {output} is a folder.", "Give a file name inside it.")
-        if output.exists() and not output.is_file():
-            raise InputError(f"The output {output} is a device or a pipe.", "Give the name of a plain file.")
-        folder = next(parent for parent in output.absolute().parents if parent.exists())
-        if not folder.is_dir() or not os.access(folder, os.W_OK):
-            raise InputError(
-                f"Cannot write {output}: {folder} is not a writable folder.", "Choose another output path."
-            )
-        taken[output] = "another output"
+        _check_writable(output)
+        roles[output] = "another output"
 
 
 def _same_file(one: Path, other: Path) -> bool:
-    return one.samefile(other) if one.exists() and other.exists() else one.resolve() == other.resolve()
+    if one.exists() and other.exists():
+        return one.samefile(other)
+    return one.resolve() == other.resolve()
+
+
+def _check_writable(output: Path) -> None:
+    if output.is_dir():
+        raise InputError(f"The output {output} is a folder.", "Give a file name inside it.")
+    if output.exists() and not output.is_file():
+        raise InputError(f"The output {output} is a device or a pipe.", "Give the name of a plain file.")
+    folder = next(parent for parent in output.absolute().parents if parent.exists())
+    if not folder.is_dir() or not os.access(folder, os.W_OK):
+        raise InputError(f"Cannot write {output}: {folder} is not a writable folder.", "Choose another output path.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class TemporaryFile:
+    """A hidden file that is being written, beside the path that it will replace."""
+
+    file: BinaryIO
+    path: Path
+    destination: Path
+
+    def sync(self) -> None:
+        """Wait until everything written so far is on disk."""
+        self.file.flush()
+        os.fsync(self.file.fileno())
+
+    def commit(self) -> None:
+        """Rename the file to its destination, in one step."""
+        self.sync()
+        self.path.replace(self.destination)
 
 
 @contextmanager
 def atomic_write(path: Path) -> Iterator[BinaryIO]:
-    """A file that takes its name only once it is whole and on disk."""
-    with drafted(path) as (file, publish):
-        yield file
-        publish()
+    """Yield a file that replaces `path` only once it is whole and on disk."""
+    with temporary_file_for(path) as temporary:
+        yield temporary.file
+        temporary.commit()
 
 
 @contextmanager
-def drafted(path: Path) -> Iterator[tuple[BinaryIO, Callable[[], None]]]:
-    """A hidden file, and the function that gives it its name. Drafts that a killed process left are removed."""
-    stem = f".{path.name[:50]}."
-    partial = path.with_name(f"{stem}{secrets.token_hex(4)}.partial")
+def temporary_file_for(destination: Path) -> Iterator[TemporaryFile]:
+    """Yield a temporary file, which is deleted unless it is committed.
 
-    def publish() -> None:
-        file.flush()
-        os.fsync(file.fileno())
-        partial.replace(path)
-
+    Those that killed processes left for the same destination are deleted first.
+    """
+    prefix = f".{destination.name[:50]}."
+    path = destination.with_name(f"{prefix}{secrets.token_hex(4)}.partial")
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        _remove_abandoned(path.parent.glob(f"{glob.escape(stem)}????????.partial"))
+        destination.parent.mkdir(parents=True, exist_ok=True)
+        _remove_abandoned(destination.parent.glob(f"{glob.escape(prefix)}????????.partial"))
         try:
-            with partial.open("xb") as file:
+            with path.open("xb") as file:
                 _try_lock(file.fileno(), fcntl.LOCK_EX)
-                yield file, publish
+                yield TemporaryFile(file=file, path=path, destination=destination)
         finally:
-            partial.unlink(missing_ok=True)
+            path.unlink(missing_ok=True)
     except OSError as error:
-        raise write_error(path, error) from error
+        raise write_error(destination, error) from error
 
 
-def _try_lock(descriptor: int, how: int) -> bool:
-    """Some network file systems have no locks, and work goes on without."""
+@contextmanager
+def scratch_folder() -> Iterator[Path]:
+    """Yield a temporary folder. Those that killed processes left are deleted, since each can hold a whole model."""
     try:
-        fcntl.flock(descriptor, how)
+        _remove_abandoned(Path(tempfile.gettempdir()).glob(f"{_SCRATCH_PREFIX}*"))
+        folder = tempfile.TemporaryDirectory(prefix=_SCRATCH_PREFIX, ignore_cleanup_errors=True)
+    except OSError as error:
+        raise UnavailableError(f"There is no room for temporary files: {error.strerror}.", "Set TMPDIR.") from error
+    with folder as name, _open_descriptor(Path(name)) as descriptor:
+        _try_lock(descriptor, fcntl.LOCK_SH)
+        yield Path(name)
+
+
+def _remove_abandoned(paths: Iterable[Path]) -> None:
+    """Delete this user's temporary files and folders whose owner has died, which frees its lock on them."""
+    for path in paths:
+        with suppress(OSError), _open_descriptor(path) as descriptor:
+            status = os.fstat(descriptor)
+            is_just_made = time.time() - status.st_mtime <= _SECONDS_TO_LOCK
+            if status.st_uid != os.getuid() or is_just_made:
+                continue
+            if not _try_lock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB):
+                continue
+            if path.is_dir():
+                shutil.rmtree(path)
+            else:
+                path.unlink()
+
+
+def _try_lock(descriptor: int, operation: int) -> bool:
+    """Return whether the lock was taken. Some network file systems have no locks, and work goes on without."""
+    try:
+        fcntl.flock(descriptor, operation)
     except OSError:
         return False
     return True
 
 
-def _is_locked(descriptor: int) -> bool:
-    """By another. If not, this takes the lock."""
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except OSError as error:
-        return isinstance(error, BlockingIOError)
-    return False
-
-
-def _remove_abandoned(paths: Iterable[Path]) -> None:
-    """A live owner holds its lock from a moment after making the file. The kernel frees a dead one's."""
-    for path in paths:
-        with suppress(OSError), _opened(path) as descriptor:
-            facts = os.fstat(descriptor)
-            is_ours = facts.st_uid == os.getuid() and time.time() - facts.st_mtime > _SECONDS_TO_LOCK
-            if is_ours and _try_lock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB):
-                shutil.rmtree(path) if path.is_dir() else path.unlink()
-
-
 @contextmanager
-def _opened(path: Path) -> Iterator[int]:
+def _open_descriptor(path: Path) -> Iterator[int]:
     descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
     try:
         yield descriptor
@@ -115,35 +148,34 @@ def _opened(path: Path) -> Iterator[int]:
 
 @contextmanager
 def folder_lock(folder: Path, if_taken: str | None = None) -> Iterator[None]:
-    """One process at a time in this folder. Another waits, or with `if_taken` is refused in those words."""
+    """Let one process at a time work in a folder. Another waits, or is refused with the message `if_taken`.
+
+    The lock is on a hidden file and not on the folder, which `flock FOLDER mgym ...` would be holding.
+    """
+    import filelock  # Slow to import, and commands that only read have no use for it.
+
+    lock_file = folder / _LOCK_FILE
+    lock = filelock.FileLock(lock_file, blocking=not if_taken, poll_interval=0.01, fallback_to_soft=False)
     try:
         folder.mkdir(parents=True, exist_ok=True)
+        lock.acquire()
+    except filelock.Timeout:
+        raise InputError(str(if_taken), "Wait for it, or write elsewhere.") from None
     except OSError as error:
-        raise write_error(folder, error) from error
-    with _opened(folder) as descriptor:
-        # A longer holder is some other program, such as flock(1) around this very command.
-        deadline = time.monotonic() + _LONGEST_WAIT
-        while _is_locked(descriptor) and time.monotonic() < deadline:
-            if if_taken:
-                raise InputError(if_taken, "Wait for it, or write elsewhere.")
-            time.sleep(0.01)
-        yield
-
-
-@contextmanager
-def scratch_folder() -> Iterator[Path]:
-    """A temporary folder. Those that killed processes left are removed, since each can hold a whole model."""
+        # Some network file systems have no locks, and work goes on without.
+        if error.errno not in _NO_LOCK_SUPPORT:
+            raise write_error(folder, error) from error
     try:
-        _remove_abandoned(Path(tempfile.gettempdir()).glob(f"{_SCRATCH}*"))
-        folder = tempfile.TemporaryDirectory(prefix=_SCRATCH, ignore_cleanup_errors=True)
-    except OSError as error:
-        raise UnavailableError(f"There is no room for temporary files: {error.strerror}.", "Set TMPDIR.") from error
-    with folder as name, _opened(Path(name)) as descriptor:
-        _try_lock(descriptor, fcntl.LOCK_SH)
-        yield Path(name)
+        yield
+    finally:
+        # Deleting it before the release is safe: filelock starts again if the file that it locked is gone.
+        with suppress(OSError):
+            lock_file.unlink()
+        lock.release()
 
 
 def write_error(path: Path, error: OSError) -> MgymError:
+    """Return the error to raise for a failed write. A full disk is the machine's fault, and the rest the path's."""
     if error.errno in NO_ROOM:
         return UnavailableError(
             f"There is no room to write {path}: {error.strerror}.",

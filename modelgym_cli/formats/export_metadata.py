@@ -6,6 +6,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Any, Self
 
 from modelgym_cli.errors import InputError
+from modelgym_cli.files.json_records import from_record
 from modelgym_cli.tensors.signature import AxisLimit, ValueRange
 from modelgym_cli.version import __version__
 
@@ -15,32 +16,40 @@ FORMAT_VERSION = 1
 
 @dataclass(frozen=True)
 class ExportMetadata:
+    """Where an exported model came from, and which inputs it accepts."""
+
     source: str
+    """The Hub id, folder or other name that was exported."""
     revision: str | None = None
+    """The model's revision on the Hub."""
     task: str | None = None
+    """The task that the model was exported for."""
     component: str | None = None
+    """Which part this is, of a model that has several."""
     processor: str | None = None
     """The folder beside the ONNX file that holds the tokenizer or image processor."""
     axis_limits: Mapping[str, AxisLimit] = field(default_factory=dict)
+    """The limits of dynamic axes, by axis name."""
     value_ranges: Mapping[str, ValueRange] = field(default_factory=dict)
+    """The valid values of inputs, by input name."""
     mgym_version: str = __version__
+    """The release that exported the model."""
 
     def to_json(self) -> dict[str, Any]:
+        """Return the record that the ONNX file holds."""
         return {"format_version": FORMAT_VERSION, **asdict(self)}
 
     @classmethod
     def from_properties(cls, properties: Mapping[str, str]) -> Self | None:
-        """Read the record from an ONNX file's `metadata_props`. None for a file from elsewhere."""
+        """Read the record from an ONNX file's `metadata_props`. Return None if mgym did not export the file."""
         if METADATA_KEY not in properties:
             return None
         try:
             record = json.loads(properties[METADATA_KEY])
-            version = record.pop("format_version")
+            version = record["format_version"]
             if version <= FORMAT_VERSION:
-                limits = {name: AxisLimit(**limit) for name, limit in record.pop("axis_limits").items()}
-                ranges = {name: ValueRange(**values) for name, values in record.pop("value_ranges").items()}
-                return cls(axis_limits=limits, value_ranges=ranges, **record)
-        except (ValueError, KeyError, TypeError, AttributeError) as error:
+                return from_record(record, cls)
+        except (ValueError, KeyError, TypeError, RecursionError) as error:
             raise InputError(
                 f"The model's '{METADATA_KEY}' metadata is damaged ({error}).", "Export the model again."
             ) from error

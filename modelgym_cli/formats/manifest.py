@@ -3,19 +3,19 @@
 import hashlib
 import json
 import logging
-import os
 import re
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, TypedDict
 
 from modelgym_cli.errors import InputError
 from modelgym_cli.files.inputs import sha256_of
-from modelgym_cli.files.outputs import drafted, folder_lock
+from modelgym_cli.files.json_records import from_record
+from modelgym_cli.files.outputs import folder_lock, temporary_file_for
 from modelgym_cli.formats.rewrite_report import Measurements, PrecisionReport, SdkCapabilities
 from modelgym_cli.settings.precision import PrecisionSettings
-from modelgym_cli.tensors.profiles import Profile, profile_from_json, profile_to_json
+from modelgym_cli.tensors.profiles import Profile, profile_to_json
 from modelgym_cli.tensors.signature import TensorSpec
 from modelgym_cli.version import __version__
 
@@ -25,34 +25,78 @@ FORMAT_VERSION = 1
 _UNREADABLE = (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError)
 
 
+# A manifest holds these parts as plain mappings. Their keys that mgym relies on are checked when it is read.
+class _SourceKeys(TypedDict):
+    path: str
+    sha256: str
+
+
+class _EngineKeys(TypedDict):
+    sha256: str
+    bytes: int
+
+
+class _SdkKeys(TypedDict):
+    name: str
+    version: str
+
+
+class _SettingsKeys(TypedDict):
+    precision: str
+    weakly_typed: bool
+
+
+class _RequiredKeys(TypedDict):
+    source: _SourceKeys
+    engine: _EngineKeys
+    sdk: _SdkKeys
+    settings: _SettingsKeys
+
+
 @dataclass(frozen=True)
 class Manifest:
+    """What an engine is, and how it was made."""
+
     source: Mapping[str, Any]
-    """`path`, and the `sha256` of the ONNX file followed by its weights files."""
+    """The ONNX file's `path`, and the `sha256` of that file followed by its weights files."""
     engine: Mapping[str, Any]
-    """`sha256` and `bytes`."""
+    """The engine file's `sha256` and its size in `bytes`."""
     sdk: Mapping[str, Any]
+    """The `name` and `version` of the SDK that built the engine."""
     gpu: Mapping[str, Any] | None
+    """The GPU that it was built on, if there was one."""
     settings: Mapping[str, Any]
+    """The precision settings, and the builder settings as the SDK applied them."""
     inputs: tuple[TensorSpec, ...]
+    """The model's inputs."""
     outputs: tuple[TensorSpec, ...]
+    """The model's outputs."""
     profiles: tuple[Profile, ...]
+    """The optimization profiles, each with the range of shapes of every input."""
     precision: PrecisionReport
+    """What precision the graph really got."""
     measurements: Measurements
+    """What the rewrite took from data."""
     forms: SdkCapabilities
+    """The SDK's capabilities, which the graph was rewritten for."""
     meta: Mapping[str, str] = field(default_factory=dict)
+    """The user's own keys and values, from `--meta`."""
     mgym_version: str = __version__
+    """The release that built the engine."""
     fingerprint: str | None = None
-    """Equal for two builds from the same inputs. None if those cannot be told."""
+    """A hash that is equal for two builds from the same inputs. None if those cannot be hashed."""
 
     @property
     def precision_name(self) -> str:
         """The precision asked for, unless the graph turned out to have another."""
         asked: str = self.settings["precision"]
-        is_open = asked == "none" or (asked == "bf16_fp16" and self.precision.effective in ("bf16", "fp16"))
-        return asked if is_open else self.precision.effective
+        effective = self.precision.effective
+        if asked == "none" or (asked == "bf16_fp16" and effective in ("bf16", "fp16")):
+            return asked
+        return effective
 
     def to_json(self) -> dict[str, Any]:
+        """Return the content of the manifest file."""
         return {
             "format_version": FORMAT_VERSION,
             "mgym_version": self.mgym_version,
@@ -73,59 +117,82 @@ class Manifest:
 
     @classmethod
     def from_json(cls, record: Mapping[str, Any]) -> Self:
-        # Read here, so that a damaged file shows as one.
-        _ = record["source"]["path"], record["source"]["sha256"], record["sdk"]["name"], record["sdk"]["version"]
-        _ = PrecisionSettings.from_json(record["settings"]), record["settings"]["weakly_typed"]
-        return cls(
-            source=record["source"],
-            engine=record["engine"],
-            sdk=record["sdk"],
-            gpu=record["gpu"],
-            settings=record["settings"],
-            inputs=tuple(map(TensorSpec.from_json, record["inputs"])),
-            outputs=tuple(map(TensorSpec.from_json, record["outputs"])),
-            profiles=tuple(map(profile_from_json, record["profiles"])),
-            precision=PrecisionReport.from_json(record["precision"]),
-            measurements=Measurements.from_json(record["measurements"]),
-            forms=SdkCapabilities(**record["forms"]),
-            fingerprint=record["fingerprint"],
-            meta=record["meta"],
-            mgym_version=record["mgym_version"],
-        )
+        """Read what `to_json` returned. A damaged record fails here, and not where it is later used."""
+        from_record(record, _RequiredKeys)
+        PrecisionSettings.from_json(record["settings"])
+        profiles = [_with_input_names(profile) for profile in record["profiles"]]
+        return from_record({**record, "profiles": profiles}, cls)
+
+
+def _with_input_names(profile: Mapping[str, Any]) -> dict[str, Any]:
+    """Copy each input's name, which the file has only as a key, in among its bounds."""
+    return {name: {**bounds, "input_name": name} for name, bounds in profile.items()}
 
 
 def manifest_path(engine: Path) -> Path:
+    """Return where an engine's manifest lies: `model.engine.json` for `model.engine`."""
     return engine.with_name(f"{engine.name}.json")
-
-
-def describe_plan(plan: memoryview) -> dict[str, Any]:
-    return {"sha256": hashlib.sha256(plan).hexdigest(), "bytes": plan.nbytes}
 
 
 def _pending_path(engine: Path) -> Path:
     return engine.with_name(f".{engine.name}.json.next")
 
 
-def save_engine(path: Path, plan: memoryview, manifest: Manifest) -> None:
-    """Two files cannot take their names at once, so the manifest waits under another until the engine has its own.
+def describe_plan(plan: memoryview) -> dict[str, Any]:
+    """Return a manifest's `engine` record for this plan."""
+    return {"sha256": hashlib.sha256(plan).hexdigest(), "bytes": plan.nbytes}
 
-    Whenever this is killed, one of the two manifests is that of the engine in place.
+
+def as_text(manifest: Manifest) -> str:
+    """Return indented JSON, but with each list of whole numbers on one line, since smoothing has thousands."""
+    text = json.dumps(manifest.to_json(), indent=2, allow_nan=False)
+    return re.sub(r"\[\n[-\d,\s]+\]", lambda numbers: "".join(numbers[0].split()), text) + "\n"
+
+
+def save_engine(path: Path, plan: memoryview, manifest: Manifest) -> None:
+    """Write an engine and its manifest, so that a kill at any moment leaves a matching pair.
+
+    Two files cannot be renamed at once. So the new manifest waits under a pending name until the engine is in place,
+    and `read_manifest` takes whichever of the two manifests matches the engine.
     """
     pending = _pending_path(path)
-    with drafted(path) as (engine_file, publish_engine), drafted(pending) as (manifest_file, publish_manifest):
-        engine_file.write(plan)
-        engine_file.flush()
-        os.fsync(engine_file.fileno())
-        manifest_file.write(as_text(manifest).encode())
+    with temporary_file_for(path) as new_engine, temporary_file_for(pending) as new_manifest:
+        new_engine.file.write(plan)
+        new_engine.sync()  # The slow part, so it is done before taking the lock.
+        new_manifest.file.write(as_text(manifest).encode())
         with folder_lock(path.parent):
             if _pending_manifest(path):
+                # An earlier save was killed before its last step.
                 pending.replace(manifest_path(path))
-            publish_manifest()
-            publish_engine()
+            new_manifest.commit()
+            new_engine.commit()
             pending.replace(manifest_path(path))
 
 
+def read_manifest(engine: Path) -> Manifest | None:
+    """Return an engine's manifest, or None if that is missing, is damaged or describes another engine."""
+    if pending := _pending_manifest(engine):
+        return pending
+    manifest = _read_manifest_file(manifest_path(engine))
+    if manifest is None:
+        return None
+    size = engine.stat().st_size
+    if size == manifest.engine["bytes"] and sha256_of([engine]) == manifest.engine["sha256"]:
+        return manifest
+    _log.warning(
+        "%s describes another engine (%s bytes; this one has %s), so it is ignored. "
+        "The engine was replaced, changed or cut short. To make both again: mgym build %s -o %s",
+        manifest_path(engine),
+        f"{manifest.engine['bytes']:,}",
+        f"{size:,}",
+        manifest.source["path"],
+        engine,
+    )
+    return None
+
+
 def _pending_manifest(engine: Path) -> Manifest | None:
+    """Return the manifest that an unfinished save left, if it is that of the engine in place."""
     try:
         manifest = Manifest.from_json(json.loads(_pending_path(engine).read_bytes()))
         return manifest if manifest.engine["sha256"] == sha256_of([engine]) else None
@@ -133,35 +200,15 @@ def _pending_manifest(engine: Path) -> Manifest | None:
         return None
 
 
-def as_text(manifest: Manifest) -> str:
-    """Indented, but with each list of whole numbers on one line: smoothing has thousands."""
-    text = json.dumps(manifest.to_json(), indent=2, allow_nan=False)
-    return re.sub(r"\[\n[-\d,\s]+\]", lambda numbers: "".join(numbers[0].split()), text) + "\n"
-
-
-def read_manifest(engine: Path) -> Manifest | None:
-    """The engine's own manifest. One that is damaged or belongs to another engine is not used."""
-    path = manifest_path(engine)
-    if (pending := _pending_manifest(engine)) or not path.is_file():
-        return pending
+def _read_manifest_file(path: Path) -> Manifest | None:
+    if not path.is_file():
+        return None
     try:
         record = json.loads(path.read_bytes())
         version = record["format_version"]
-        manifest = Manifest.from_json(record) if version <= FORMAT_VERSION else None
-        expected = manifest and (manifest.engine["bytes"], manifest.engine["sha256"])
+        if version <= FORMAT_VERSION:
+            return Manifest.from_json(record)
     except _UNREADABLE as error:
         _log.warning("%s is not a readable manifest (%r), so it is ignored.", path, error)
         return None
-    if not manifest or not expected:
-        raise InputError(
-            f"{path} has manifest format {version}; this mgym reads up to {FORMAT_VERSION}.", "Upgrade mgym."
-        )
-    size = engine.stat().st_size
-    if (size, sha256_of([engine])) != expected:
-        _log.warning(
-            "%s describes another engine (%s bytes; this one has %s), so it is ignored. "
-            "The engine was replaced, changed or cut short. To make both again: mgym build %s -o %s",
-            *(path, f"{expected[0]:,}", f"{size:,}", manifest.source.get("path"), engine),
-        )
-        return None
-    return manifest
+    raise InputError(f"{path} has manifest format {version}; this mgym reads up to {FORMAT_VERSION}.", "Upgrade mgym.")

@@ -4,64 +4,83 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any, Self
 
+from modelgym_cli.files.json_records import from_record
+
 
 @dataclass(frozen=True)
 class Measurements:
     """Everything a rewrite took from data, so that `verify` can repeat it without that data."""
 
     peaks: Mapping[str, float] = field(default_factory=dict)
-    """The largest magnitude seen, for the tensors that came near a 16-bit type's limits."""
+    """The amax (largest magnitude) of each tensor that came near a 16-bit type's limits."""
     scales: Mapping[str, float] = field(default_factory=dict)
     """amax / 127 of each tensor to quantize, after any smoothing."""
     smoothing: Mapping[str, Sequence[int]] = field(default_factory=dict)
     """Each channel's divisor, in quarter powers of 2."""
     harmful: Mapping[str, float] = field(default_factory=dict)
-    """Tensors left in float, each with the output error that rounding it alone caused."""
+    """The sensitive tensors, which stay in float, each with the output error that quantizing it alone caused."""
 
     def to_json(self) -> dict[str, Any]:
+        """Return the record that a manifest holds."""
         return asdict(self)
 
     @classmethod
     def from_json(cls, record: Mapping[str, Any]) -> Self:
-        return cls(**record)
+        """Read what `to_json` returned."""
+        return from_record(record, cls)
 
 
 @dataclass(frozen=True)
 class SdkCapabilities:
-    """The forms that an SDK runs correctly. The defaults are those that NVIDIA documents."""
+    """Which kinds of layer an SDK runs correctly. The defaults are those that NVIDIA documents."""
 
     int8_conv: bool = True
+    """Conv layers in INT8."""
     fp8_conv: bool = True
+    """Conv layers in FP8."""
     per_channel_matmul: bool = True
     """INT8 activations times weights with one fp16 scale for each channel."""
     bf16_conv_transpose: bool = True
+    """ConvTranspose layers in bf16."""
 
 
 @dataclass(frozen=True)
 class FloatLayer:
-    """A weight product that computes in float in an 8-bit build."""
+    """A MatMul or Conv layer that computes in float in a quantized build."""
 
     name: str
+    """The node's name."""
     op: str
+    """Its ONNX operator."""
     weights_quantized: bool
+    """Whether its weights are stored in 8 bits all the same."""
     reason: str
+    """Why it was not quantized."""
 
 
 @dataclass(frozen=True)
 class QuantizationReport:
+    """How much of a model was quantized. A weight layer is a MatMul or Conv layer that has weights."""
+
     type: str
+    """The 8-bit type: 'int8' or 'fp8'."""
     products: int
+    """How many weight layers the model has."""
     quantized: int
-    """The products with both inputs in 8 bits."""
+    """How many of them have both inputs in 8 bits."""
     share: float
-    """Their share of all weight products' multiply-adds, at the profile's opt shape."""
+    """Those layers' share of all weight layers' MACs, at the profile's opt shape."""
     weights_only_share: float
+    """The share of MACs in layers that have only their weights in 8 bits."""
     smoothed: int
+    """How many activations were smoothed before they were quantized."""
     left: tuple[FloatLayer, ...]
+    """The weight layers that compute in float."""
 
     @classmethod
     def from_json(cls, record: Mapping[str, Any]) -> Self:
-        return cls(**{**record, "left": tuple(FloatLayer(**each) for each in record["left"])})
+        """Read the record that a manifest holds."""
+        return from_record(record, cls)
 
 
 @dataclass(frozen=True)
@@ -69,18 +88,25 @@ class KeptNode:
     """A node that runs in a wider type than was asked for."""
 
     name: str
+    """The node's name."""
     op: str
+    """Its ONNX operator."""
     type: str
+    """The type that it runs in."""
     reason: str
+    """Why it needs that type."""
 
 
 @dataclass(frozen=True)
 class SpeedRewrite:
+    """What one speed pass did to the graph."""
+
     name: str
+    """The pass's name."""
     applied: int
-    """In how many places."""
+    """In how many places it changed the graph."""
     declined: Mapping[str, int] = field(default_factory=dict)
-    """The places where its pattern was found and left, by reason."""
+    """In how many places it found its pattern and left it, by reason."""
 
 
 @dataclass(frozen=True)
@@ -92,19 +118,21 @@ class PrecisionReport:
     nodes: Mapping[str, int]
     """How many nodes compute in each float type. Casts are not counted."""
     kept: tuple[KeptNode, ...] = ()
+    """The nodes that run in a wider type than was asked for."""
     notes: tuple[str, ...] = ()
+    """Remarks on the rewrite, for the user."""
     quantization: QuantizationReport | None = None
+    """How much was quantized. None for a graph that is all float."""
     rewrites: tuple[SpeedRewrite, ...] = ()
+    """What each speed pass did."""
     attention: int = 0
     """How many attention blocks the graph has."""
 
     def to_json(self) -> dict[str, Any]:
+        """Return the record that a manifest holds."""
         return asdict(self)
 
     @classmethod
     def from_json(cls, record: Mapping[str, Any]) -> Self:
-        kept = tuple(KeptNode(**node) for node in record["kept"])
-        quantization = record["quantization"] and QuantizationReport.from_json(record["quantization"])
-        rewrites = tuple(SpeedRewrite(**each) for each in record["rewrites"])
-        notes = tuple(record["notes"])
-        return cls(record["effective"], record["nodes"], kept, notes, quantization, rewrites, record["attention"])
+        """Read what `to_json` returned."""
+        return from_record(record, cls)

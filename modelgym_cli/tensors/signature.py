@@ -1,59 +1,72 @@
-"""What goes into a model and what comes out."""
+"""Describes a model's inputs and outputs."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Self
+
+from modelgym_cli.files.json_records import from_record
 
 # A size, the name of a dynamic axis, or None for a dynamic axis without a name.
 Axis = int | str | None
 
 
 def axis_named(stated: int | str | None) -> Axis:
-    """Some exporters write a dynamic axis as -1, or name every one '?'."""
-    is_unnamed = stated < 0 if isinstance(stated, int) else stated in ("", "?", "-1", "None")
-    return None if is_unnamed else stated
+    """Return the axis that a file states. Some exporters write a dynamic axis as -1, or name every one '?'."""
+    if isinstance(stated, int):
+        return None if stated < 0 else stated
+    return None if stated in ("", "?", "-1", "None") else stated
 
 
 @dataclass(frozen=True)
 class TensorSpec:
+    """The name, type and shape of one input or output."""
+
     name: str
+    """The tensor's name in the model."""
     dtype: str
     """NumPy's name for the type."""
     shape: tuple[Axis, ...] | None
-    """None where even the rank is unknown."""
+    """Each axis as a size, a dynamic axis's name, or None if it has neither. None where even the rank is unknown."""
     holds_shape: bool = False
     """True for an input whose values decide the shapes of other tensors."""
 
     @property
     def axes(self) -> tuple[Axis, ...]:
+        """The shape, or no axes where the rank is unknown."""
         return self.shape or ()
 
     @property
     def is_float(self) -> bool:
+        """Whether the type is floating point, of any width."""
         return "float" in self.dtype
 
     def axis_name(self, index: int) -> str:
-        """What flags and messages call a dynamic axis, also one that the file leaves unnamed."""
+        """Return what flags and messages call a dynamic axis, also one that the file leaves unnamed."""
         axis = self.axes[index]
         return axis if isinstance(axis, str) else f"{self.name}[{index}]"
 
     def dynamic_axes(self) -> dict[int, str]:
-        return {i: self.axis_name(i) for i, axis in enumerate(self.axes) if not isinstance(axis, int)}
+        """Return the name of each dynamic axis, by its index."""
+        return {index: self.axis_name(index) for index, axis in enumerate(self.axes) if not isinstance(axis, int)}
 
     def shape_text(self) -> str:
+        """Return the shape as messages show it, such as `[batch, 3, ?]`."""
         if self.shape is None:
             return "unknown"
         return "[" + ", ".join("?" if axis is None else str(axis) for axis in self.shape) + "]"
 
     def to_json(self) -> dict[str, Any]:
+        """Return the spec as manifests and `--json` hold it."""
         shape = None if self.shape is None else list(self.shape)
-        extra = {"holds_shape": True} if self.holds_shape else {}
-        return {"name": self.name, "dtype": self.dtype, "shape": shape, **extra}
+        record: dict[str, Any] = {"name": self.name, "dtype": self.dtype, "shape": shape}
+        if self.holds_shape:
+            record["holds_shape"] = True
+        return record
 
     @classmethod
     def from_json(cls, record: Mapping[str, Any]) -> Self:
-        shape = None if record["shape"] is None else tuple(record["shape"])
-        return cls(record["name"], record["dtype"], shape, record.get("holds_shape", False))
+        """Read what `to_json` returned."""
+        return from_record(record, cls)
 
 
 @dataclass(frozen=True)
@@ -61,7 +74,9 @@ class AxisLimit:
     """The sizes that a model allows on one axis."""
 
     min: int = 1
+    """The smallest size."""
     max: int | None = None
+    """The largest size, if there is one."""
     default: int | None = None
     """The size to tune for when no flag gives one."""
     default_max: int | None = None
@@ -72,20 +87,30 @@ class AxisLimit:
 class ValueRange:
     """The values that an input may hold, both ends included."""
 
-    low: float
-    high: float
+    low: int | float
+    """The smallest value. It is a whole number for an integer input."""
+    high: int | float
+    """The largest value."""
     is_mask: bool = False
+    """True for a mask that is 1 at real positions and 0 at hidden ones."""
 
 
 @dataclass(frozen=True)
 class Signature:
+    """A model's inputs and outputs, and what is known of the sizes and values that it accepts."""
+
     inputs: tuple[TensorSpec, ...]
     outputs: tuple[TensorSpec, ...]
     axis_limits: Mapping[str, AxisLimit] = field(default_factory=dict)
+    """The limits of dynamic axes, by axis name."""
     value_ranges: Mapping[str, ValueRange] = field(default_factory=dict)
+    """The valid values of inputs, by input name."""
 
     @property
     def padding_mask(self) -> TensorSpec | None:
         """The input that marks real tokens with 1 and padding with 0."""
-        masks = {name for name, values in self.value_ranges.items() if values.is_mask}
-        return next((spec for spec in self.inputs if spec.name in masks and len(spec.axes) == 2), None)
+        for spec in self.inputs:
+            values = self.value_ranges.get(spec.name)
+            if values and values.is_mask and len(spec.axes) == 2:
+                return spec
+        return None

@@ -39,6 +39,7 @@ def test_manifest_1(mgym):
 def test_export_metadata_1(mgym):
     found = mgym("inspect", FIXTURES / "export_v1.model", "--json").json["export"]
     assert_holds(found, {"axis_limits": {"sequence": {"min": 1, "default": 6}}, "value_ranges": {"input": {"high": 9}}})
+    assert isinstance(found["value_ranges"]["input"]["high"], int)
     built = mgym("build", FIXTURES / "export_v1.model", "-o", "m.engine", "--json").json
     assert built["profiles"][0]["input"]["max"] == [32, 6]
 

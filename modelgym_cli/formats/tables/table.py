@@ -1,4 +1,4 @@
-"""A calibration table, whatever file it came from."""
+"""Holds a calibration table, whatever file it came from."""
 
 import struct
 from collections.abc import Mapping
@@ -6,25 +6,37 @@ from dataclasses import dataclass
 
 INT8_MAX = 127
 TENSORRT_CACHE = "TensorRT cache"
+_DEFAULT_HEADER = "TRT-100300-EntropyCalibration2"
+# An amax from here on is near fp16's limit. One past the second bound belongs to an attention mask.
+_LARGE_AMAX = 1e3
+_MASK_AMAX = 1e30
 
 
 @dataclass(frozen=True)
 class Table:
+    """The INT8 scale of each tensor in a model."""
+
     format: str
+    """The name of the format that the file had."""
     scales: Mapping[str, float]
     """Each tensor's amax / 127. Some are 0 or infinite, mostly on attention masks."""
     header: str | None = None
+    """The first line of a TensorRT cache."""
     notes: tuple[str, ...] = ()
+    """Warnings about how the file was read."""
 
     def large_ranges(self) -> dict[str, float]:
-        """The tensors that the table itself shows to be near fp16's limit. Masks go far beyond, and are left out."""
-        return {name: amax for name, scale in self.scales.items() if 1e3 < (amax := scale * INT8_MAX) < 1e30}
+        """Return the amax of each tensor that is near fp16's limit. Masks go far beyond it, and are left out."""
+        ranges = {name: scale * INT8_MAX for name, scale in self.scales.items()}
+        return {name: amax for name, amax in ranges.items() if _LARGE_AMAX < amax < _MASK_AMAX}
 
     def to_cache(self) -> bytes:
-        """TensorRT's own format: the scale's float32 bits in hex."""
-        lines = [self.header or "TRT-100300-EntropyCalibration2"]
-        lines += [f"{name}: {int.from_bytes(struct.pack('>f', scale)):x}" for name, scale in self.scales.items()]
-        return "\n".join([*lines, ""]).encode()
+        """Return the table in TensorRT's own format, which has each scale's float32 bits in hexadecimal."""
+        lines = [self.header or _DEFAULT_HEADER]
+        for name, scale in self.scales.items():
+            bits = int.from_bytes(struct.pack(">f", scale))
+            lines.append(f"{name}: {bits:x}")
+        return ("\n".join(lines) + "\n").encode()
 
 
 class TableError(ValueError):

@@ -23,7 +23,7 @@ _GET_IT_AGAIN = "Copy, download or export the model again."
 
 
 class OpenFile:
-    """Held open, so that replacing the file during a build cannot mix two models' weights."""
+    """A file that is held open, so that replacing it during a build cannot mix two models' weights."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -31,31 +31,36 @@ class OpenFile:
         self.size = os.fstat(self.descriptor).st_size
         weakref.finalize(self, os.close, self.descriptor)
 
-    def lacks(self, weight: str | None) -> InputError:
+    def missing_weight_error(self, weight: str | None) -> InputError:
+        """Return the error for a weight that does not lie inside this file."""
         return InputError(
             f"{self.path} does not hold all of the weight '{weight}'.",
             f"The file is cut short or belongs to another model. {_GET_IT_AGAIN}",
         )
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Skeleton:
+    """An ONNX model without its large weights, and the files that hold them."""
+
     proto: Any
     file: OpenFile
     spans: dict[int, wire.Span]
     """Where the data of the large initializers lies in the file, by their index."""
     weights_files: dict[str, OpenFile]
+    """The external weights files, by their location relative to the model."""
 
 
 @functools.cache
 def bare_schema() -> Any:
-    """ONNX's protobuf classes, without the package around them."""
+    """Return ONNX's protobuf classes without importing the `onnx` package, which is slow."""
     package = importlib.util.find_spec("onnx")
     assert package is not None and package.origin is not None
     return SimpleNamespace(**runpy.run_path(str(Path(package.origin).with_name("onnx_ml_pb2.py"))))
 
 
 def not_a_model(path: Path, error: BaseException) -> InputError:
+    """Return the error for a file that cannot be parsed as ONNX."""
     return InputError(
         f"{path} is not an ONNX model: {first_line(error)[:300]}.",
         "Check the file, or make one with: mgym export MODEL",
@@ -63,6 +68,7 @@ def not_a_model(path: Path, error: BaseException) -> InputError:
 
 
 def read_skeleton(path: Path, model_class: Any) -> Skeleton:
+    """Read an ONNX file into a `model_class`, which is the ModelProto of `onnx` or of `bare_schema`."""
     head = read_head(path, "model")
     refuse_wrong_file_type(path, head, "an ONNX model")
     if is_plan(path):
@@ -72,63 +78,92 @@ def read_skeleton(path: Path, model_class: Any) -> Skeleton:
         with os.fdopen(source.descriptor, "rb", closefd=False) as file:
             content, spans = wire.without_weights(file, source.size)
         proto = model_class.FromString(content)
-        if not proto.ir_version or not proto.graph.output:
-            raise wire.WireError("it has no graph with outputs")
-        if not proto.opset_import:
-            raise wire.TruncatedError("it has no opset")
-        if not _is_text(proto):
-            raise wire.WireError("a name in it is not UTF-8")
+        _check_model(proto)
     except (wire.WireError, DecodeError) as error:
         # An ONNX file starts with its IR version, field 1.
         if isinstance(error, wire.TruncatedError) and head[0] == 0x08:
             raise InputError(f"{path} is cut short at {source.size:,} bytes: {error}.", _GET_IT_AGAIN) from None
         raise not_a_model(path, error) from error
-    return Skeleton(proto, source, spans, _weights_files(path, proto))
+    return Skeleton(proto=proto, file=source, spans=spans, weights_files=_open_weights_files(path, proto))
 
 
 def graphs_in(graph: Any, depth: int = 0) -> Iterator[Any]:
-    """A graph or a function, and every graph inside it."""
+    """Yield a graph or a function, and then every graph nested inside it."""
     if depth > DEEPEST_NESTING:
         raise InputError(f"The model nests graphs over {DEEPEST_NESTING} deep.", "Flatten its loops and branches.")
     yield graph
-    for attribute in (attribute for node in graph.node for attribute in node.attribute):
-        for inner in [attribute.g] if attribute.HasField("g") else attribute.graphs:
-            yield from graphs_in(inner, depth + 1)
+    for attribute in _attributes_in(graph):
+        subgraphs = [attribute.g] if attribute.HasField("g") else attribute.graphs
+        for subgraph in subgraphs:
+            yield from graphs_in(subgraph, depth + 1)
 
 
-def _is_text(model: Any) -> bool:
-    """Protobuf hands a damaged string over as bytes."""
-    texts = [model.producer_name, model.producer_version]
-    texts += [text for each in model.metadata_props for text in (each.key, each.value)]
-    texts += [each.domain for each in model.opset_import]
+def _attributes_in(graph: Any) -> Iterator[Any]:
+    for node in graph.node:
+        yield from node.attribute
+
+
+def _check_model(model: Any) -> None:
+    """Refuse bytes that protobuf could parse but that are no whole model."""
+    if not model.ir_version or not model.graph.output:
+        raise wire.WireError("it has no graph with outputs")
+    if not model.opset_import:
+        raise wire.TruncatedError("it has no opset")
+    # Protobuf hands a damaged string over as bytes.
+    if not all(isinstance(string, str) for string in _strings_in_model(model)):
+        raise wire.WireError("a name in it is not UTF-8")
+
+
+def _strings_in_model(model: Any) -> list[str | bytes]:
+    strings = [model.producer_name, model.producer_version]
+    for entry in model.metadata_props:
+        strings += [entry.key, entry.value]
+    strings += [opset.domain for opset in model.opset_import]
     for graph in graphs_in(model.graph):
-        texts += [
-            text for node in graph.node for text in (node.name, node.op_type, node.domain, *node.input, *node.output)
-        ]
-        texts += [attribute.name for node in graph.node for attribute in node.attribute]
-        texts += [tensor.name for tensor in graph.initializer]
-        for value in (*graph.input, *graph.output, *graph.value_info):
-            texts += [value.name, *(axis.dim_param for axis in value.type.tensor_type.shape.dim)]
-    return all(isinstance(text, str) for text in texts)
+        strings += _strings_in_graph(graph)
+    return strings
 
 
-def _weights_files(path: Path, model: Any) -> dict[str, OpenFile]:
-    graphs = [graph for body in (model.graph, *model.functions) for graph in graphs_in(body)]
-    tensors = [tensor for graph in graphs for tensor in getattr(graph, "initializer", ())]
-    tensors += [each.t for graph in graphs for node in graph.node for each in node.attribute if each.HasField("t")]
-    opened: dict[str, OpenFile] = {}
-    for tensor in (tensor for tensor in tensors if tensor.data_location == tensor.EXTERNAL):
-        entries = {each.key: str(each.value) for each in tensor.external_data}
+def _strings_in_graph(graph: Any) -> list[str | bytes]:
+    strings = [tensor.name for tensor in graph.initializer]
+    strings += [attribute.name for attribute in _attributes_in(graph)]
+    for node in graph.node:
+        strings += [node.name, node.op_type, node.domain, *node.input, *node.output]
+    for value in (*graph.input, *graph.output, *graph.value_info):
+        strings.append(value.name)
+        strings += [axis.dim_param for axis in value.type.tensor_type.shape.dim]
+    return strings
+
+
+def _external_tensors(model: Any) -> list[Any]:
+    """Return the tensors whose data is in other files: the initializers, and then the nodes' attributes."""
+    initializers = []
+    attributes = []
+    for body in (model.graph, *model.functions):
+        for graph in graphs_in(body):
+            initializers += getattr(graph, "initializer", [])  # A function has none.
+            attributes += [attribute.t for attribute in _attributes_in(graph) if attribute.HasField("t")]
+    return [tensor for tensor in initializers + attributes if tensor.data_location == tensor.EXTERNAL]
+
+
+def _open_weights_files(path: Path, model: Any) -> dict[str, OpenFile]:
+    files: dict[str, OpenFile] = {}
+    for tensor in _external_tensors(model):
+        entries = {entry.key: str(entry.value) for entry in tensor.external_data}
         location = os.path.normpath(entries.get("location", "").replace("\0", "?"))
-        if location not in opened:
-            opened[location] = _open_weights(path, location)
-        extent = [entries.get(key) or "0" for key in ("offset", "length")]
-        if (
-            not all(text.isascii() and text.isdecimal() for text in extent)
-            or sum(map(float, extent)) > opened[location].size
-        ):
-            raise opened[location].lacks(tensor.name)
-    return opened
+        if location not in files:
+            files[location] = _open_weights(path, location)
+        file = files[location]
+        if not _lies_inside(file, offset=entries.get("offset") or "0", length=entries.get("length") or "0"):
+            raise file.missing_weight_error(tensor.name)
+    return files
+
+
+def _lies_inside(file: OpenFile, offset: str, length: str) -> bool:
+    if not all(text.isascii() and text.isdecimal() for text in (offset, length)):
+        return False
+    # Unlike int, float takes any number of digits.
+    return float(offset) + float(length) <= file.size
 
 
 def _open_weights(model_path: Path, location: str) -> OpenFile:

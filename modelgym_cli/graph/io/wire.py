@@ -1,4 +1,4 @@
-"""Just enough of protobuf's wire format to step over an ONNX file's weights.
+"""Reads and writes just enough of protobuf's wire format to step over an ONNX file's weights.
 
 The protobuf library can only parse or write a whole message, which holds every weight in memory
 twice. With this, weights stay on disk until a pass asks for one.
@@ -16,8 +16,11 @@ TENSOR_RAW_DATA = 9
 # Smaller tensors are mostly shapes and scalars, which shape inference needs to see.
 LARGE_TENSOR_BYTES = 1024
 
-_VARINT, _LENGTH_PREFIXED = 0, 2
-_FIXED_SIZES = {1: 8, 5: 4}
+# Wire types, which say how long a field is.
+_VARINT = 0
+_FIXED_64 = 1
+_LENGTH_PREFIXED = 2
+_FIXED_32 = 5
 
 
 class WireError(ValueError):
@@ -30,56 +33,93 @@ class TruncatedError(WireError):
 
 @dataclass(frozen=True)
 class Span:
+    """A run of bytes in a file."""
+
     offset: int
     length: int
 
 
+@dataclass(kw_only=True, slots=True)  # Not frozen, which would slow the reading of a graph with many nodes.
+class _Field:
+    number: int | None
+    """The field's number, if it is length-prefixed. No other kind is ever looked into."""
+    whole: Span
+    content: Span
+    """The part after the tag and the length."""
+
+
 def header(number: int, length: int) -> bytes:
-    """What precedes a length-prefixed field's content."""
+    """Return the tag and the length that precede a length-prefixed field's content."""
     return _varint(number << 3 | _LENGTH_PREFIXED) + _varint(length)
 
 
 def without_weights(file: BinaryIO, size: int) -> tuple[bytes, dict[int, Span]]:
-    """The model less its large initializers' data, and where that data lies, by initializer index."""
-    spans: dict[int, Span] = {}
+    """Return the model without its large initializers' data, and where that data lies, by initializer index."""
     model = bytearray()
-    count = 0
-    for number, whole, content in _fields(file, Span(0, size)):
-        if number != MODEL_GRAPH:
-            model += _read(file, whole)
-            continue
-        graph = bytearray()
-        for graph_number, graph_field, tensor_span in _fields(file, content):
-            if graph_number != GRAPH_INITIALIZER:
-                graph += _read(file, graph_field)
-                continue
-            tensor = bytearray()
-            for tensor_number, tensor_field, data in _fields(file, tensor_span):
-                if tensor_number == TENSOR_RAW_DATA and data.length > LARGE_TENSOR_BYTES:
-                    spans[count] = data
-                else:
-                    tensor += _read(file, tensor_field)
+    data_spans: list[Span | None] = []
+    for field in _fields(file, Span(0, size)):
+        if field.number == MODEL_GRAPH:
+            graph, spans = _graph_without_weights(file, field.content)
+            model += header(MODEL_GRAPH, len(graph)) + graph
+            data_spans += spans
+        else:
+            model += _read(file, field.whole)
+    return bytes(model), {index: span for index, span in enumerate(data_spans) if span is not None}
+
+
+def _graph_without_weights(file: BinaryIO, message: Span) -> tuple[bytearray, list[Span | None]]:
+    """Return the graph, and for each initializer the span of the data that was left out, if any was."""
+    graph = bytearray()
+    data_spans = []
+    for field in _fields(file, message):
+        if field.number == GRAPH_INITIALIZER:
+            tensor, span = _tensor_without_data(file, field.content)
             graph += header(GRAPH_INITIALIZER, len(tensor)) + tensor
-            count += 1
-        model += header(MODEL_GRAPH, len(graph)) + graph
-    return bytes(model), spans
+            data_spans.append(span)
+        else:
+            graph += _read(file, field.whole)
+    return graph, data_spans
 
 
-def _fields(file: BinaryIO, message: Span) -> Iterator[tuple[int, Span, Span]]:
-    """Each field's number (0 unless it is length-prefixed), its whole extent and its content."""
-    start, end = message.offset, message.offset + message.length
+def _tensor_without_data(file: BinaryIO, message: Span) -> tuple[bytearray, Span | None]:
+    tensor = bytearray()
+    data_span = None
+    for field in _fields(file, message):
+        if field.number == TENSOR_RAW_DATA and field.content.length > LARGE_TENSOR_BYTES:
+            data_span = field.content
+        else:
+            tensor += _read(file, field.whole)
+    return tensor, data_span
+
+
+def _fields(file: BinaryIO, message: Span) -> Iterator[_Field]:
+    """Yield where each field of a message lies, without reading its content."""
+    start = message.offset
+    end = message.offset + message.length
     while start < end:
         file.seek(start)
-        number, kind = divmod(_read_varint(file), 8)
-        if number == 0 or kind not in (_VARINT, _LENGTH_PREFIXED, *_FIXED_SIZES):
+        number, wire_type = divmod(_read_varint(file), 8)
+        if number == 0 or wire_type not in (_VARINT, _FIXED_64, _LENGTH_PREFIXED, _FIXED_32):
             raise WireError(f"no field starts at byte {start}")
-        value = _FIXED_SIZES.get(kind) or _read_varint(file)
-        content = Span(file.tell(), 0 if kind == _VARINT else value)
-        stop = content.offset + content.length
+        length = _read_content_length(file, wire_type)
+        content = Span(file.tell(), length)
+        stop = content.offset + length
         if stop > end:
             raise TruncatedError(f"a field at byte {start:,} runs to byte {stop:,}")
-        yield number if kind == _LENGTH_PREFIXED else 0, Span(start, stop - start), content
+        yield _Field(
+            number=number if wire_type == _LENGTH_PREFIXED else None, whole=Span(start, stop - start), content=content
+        )
         start = stop
+
+
+def _read_content_length(file: BinaryIO, wire_type: int) -> int:
+    """Return how many bytes of a field remain. A varint's end shows only by reading it, so none of it does."""
+    if wire_type == _LENGTH_PREFIXED:
+        return _read_varint(file)
+    if wire_type == _VARINT:
+        _read_varint(file)
+        return 0
+    return 8 if wire_type == _FIXED_64 else 4
 
 
 def _read(file: BinaryIO, span: Span) -> bytes:
@@ -88,6 +128,7 @@ def _read(file: BinaryIO, span: Span) -> bytes:
 
 
 def _read_varint(file: BinaryIO) -> int:
+    """Read a number stored seven bits a byte, lowest first. The top bit says that another byte follows."""
     value = 0
     for shift in range(0, 70, 7):
         byte = file.read(1)

@@ -35,6 +35,7 @@ SAVED_AS = {
     "bom": lambda text: text.encode("utf-8-sig"),
     "utf-16": lambda text: text.encode("utf-16"),
     "utf-16 with no mark": lambda text: text.encode("utf-16-be"),
+    "utf-32": lambda text: text.encode("utf-32"),
     "blank lines": lambda text: ("\n" + text.replace("\n", "  \n\n")).encode(),
 }
 PROPERTY = settings(derandomize=True, database=None, suppress_health_check=[HealthCheck.function_scoped_fixture])
@@ -66,10 +67,22 @@ def test_what_onnx_runtime_itself_writes(caplog):
         assert "calibration.json" in caplog.text
 
 
+def test_a_flatbuffer_cut_anywhere_never_gives_other_scales():
+    write_calibration_table(TensorsData(CalibrationMethod.MinMax, {"hidden": tuple(graphs.f32([[-1, 12.5]]).T)}))
+    content = Path("calibration.flatbuffers").read_bytes()
+    whole = read(content).scales
+    for size in range(16, len(content)):
+        try:
+            assert read(content[:size]).scales == whole, size
+        except InputError as error:
+            assert "damaged flatbuffer" in error.message, size
+
+
 def test_zero_and_infinite_scales_are_read_and_stay_strict_json(mgym):
     assert read(b"1\nz: 0\ni: 7f800000\n").scales == {"z": 0, "i": math.inf}
     shown = mgym("inspect", "calibration.cache", "--json").json
-    assert (shown["kind"], shown["scales"]) == ("table", {"z": 0, "i": None})
+    assert shown["kind"] == "table"
+    assert shown["scales"] == {"z": 0, "i": None}
 
 
 @pytest.mark.parametrize(
@@ -100,7 +113,9 @@ def test_a_bad_table_fails_before_the_build(mgym, content, message):
     if content is not None:
         Path("c.cache").write_bytes(content)
     log = mgym("build", graphs.mlp("m.onnx"), "--int8", "--calib-table", "c.cache", code=2).stderr
-    assert message in log and "c.cache" in log and "Building" not in log
+    assert message in log
+    assert "c.cache" in log
+    assert "Building" not in log
 
 
 def test_inspect_counts_coverage_over_the_model(mgym):

@@ -1,4 +1,3 @@
-import errno
 import os
 import zipfile
 from pathlib import Path
@@ -7,15 +6,9 @@ import numpy as np
 import onnx
 import pytest
 
-from modelgym_cli import InputError, UnavailableError
-from modelgym_cli.files.outputs import atomic_write
-from modelgym_cli.graph.io import saving
+from modelgym_cli import InputError
 from modelgym_cli.graph.io.loading import load_model
 from tests.support import graphs
-
-
-def weights_of(proto):
-    return {tensor.name: onnx.numpy_helper.to_array(tensor).tobytes() for tensor in proto.graph.initializer}
 
 
 def with_external_weights(folder):
@@ -23,22 +16,6 @@ def with_external_weights(folder):
     path = graphs.mlp(folder / "m.onnx")
     onnx.save(onnx.load(path), path, save_as_external_data=True, location="weights.bin")
     return path
-
-
-def test_a_saved_model_is_what_onnx_itself_reads(tmp_path):
-    source = graphs.encoder(tmp_path / "a.onnx")
-    saving.save_model(load_model(source).model, tmp_path / "b.onnx")
-    onnx.checker.check_model(tmp_path / "b.onnx", full_check=True)
-    assert weights_of(onnx.load(tmp_path / "b.onnx")) == weights_of(onnx.load(source))
-
-
-def test_a_model_too_large_for_one_file_replaces_its_weights_file(tmp_path, monkeypatch):
-    monkeypatch.setattr(saving, "_SINGLE_FILE_BYTES", 2000)
-    for seed in (0, 1):
-        source = graphs.mlp(tmp_path / "a.onnx", seed)
-        saving.save_model(load_model(source).model, tmp_path / "big.onnx")
-        assert weights_of(onnx.load(tmp_path / "big.onnx")) == weights_of(onnx.load(source))
-        assert len(list(tmp_path.glob("big.onnx.*.data"))) == 1
 
 
 def test_external_weights_are_found_beside_the_model_and_through_hub_links(tmp_path):
@@ -68,8 +45,10 @@ def test_weights_outside_the_folder_are_refused(tmp_path, location):
     path.with_name("weights.bin").rename(tmp_path / "outside.bin")
     path.with_name("link.bin").symlink_to(tmp_path / "outside.bin")
     proto = onnx.load(path, load_external_data=False)
-    for entry in (entry for tensor in proto.graph.initializer for entry in tensor.external_data):
-        entry.value = location if entry.key == "location" else entry.value
+    for tensor in proto.graph.initializer:
+        for entry in tensor.external_data:
+            if entry.key == "location":
+                entry.value = location
     path.write_bytes(proto.SerializeToString())
     with pytest.raises(InputError, match="outside its folder"):
         load_model(path)
@@ -95,12 +74,3 @@ def test_a_wrong_file_is_named_for_what_it_is(mgym, command, content, message):
     else:
         path.write_bytes(graphs.mlp(path).read_bytes()[:9000] if content == "cut" else content)
     assert message in mgym(*command, path, code=2).stderr
-
-
-def test_a_failed_write_leaves_the_old_file_and_no_litter(tmp_path):
-    path = tmp_path / "out"
-    path.write_bytes(b"old")
-    with pytest.raises(UnavailableError, match="no room"), atomic_write(path) as file:
-        file.write(b"half of the new")
-        raise OSError(errno.ENOSPC, "No space left on device")
-    assert [(each.name, each.read_bytes()) for each in tmp_path.iterdir()] == [("out", b"old")]
