@@ -1,6 +1,5 @@
-"""Turns .wav files into a model's input: the waveform itself, or its processor's features."""
+"""Turns audio files into a model's input: the waveform itself, or its processor's features."""
 
-import wave
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
@@ -13,51 +12,77 @@ from modelgym_cli.tensors.batching import fill_batch
 from modelgym_cli.tensors.feeds import Array, Feed
 from modelgym_cli.tensors.signature import Signature
 
-AUDIO_SUFFIXES = (".wav",)
+AUDIO_SUFFIXES = (".flac", ".mp3", ".ogg", ".wav")
+_DEFAULT_RATE = 16_000
+# A rate outside this range comes from a damaged header, and resampling from it could exhaust the memory.
+_PLAUSIBLE_RATES = range(100, 10_000_000)
+_HINT = "Give an undamaged WAV, FLAC, OGG or MP3 file."
 
 
 def audio_batches(
     paths: Iterable[Path], signature: Signature, processor: Processor, batch: AxisRange, ranges: Mapping[str, AxisRange]
 ) -> Iterator[Feed]:
-    """One recording a run, since models without a mask would hear the padding."""
+    """Yield one recording a batch, since a model without a mask would hear the padding."""
     config = processor.required("preprocessor_config.json", "Audio")
     settings = read_settings(config)
-    rate = settings.get("sampling_rate", 16000)
-    spec = signature.inputs[0]
-    if len(spec.axes) == 2:
-        axis = spec.axes[1]
-        lengths = AxisRange(axis, axis, axis) if isinstance(axis, int) else ranges.get(spec.axis_name(1))
-        for path in paths:
-            samples = _read_wav(path, rate)[: lengths.max if lengths else None]
-            if settings.get("do_normalize"):
-                samples = (samples - samples.mean()) / np.sqrt(samples.var() + 1e-7)
-            padding = (0, max(0, (lengths.min if lengths else 0) - len(samples)))
-            masks = {each.name: np.pad(np.ones(len(samples), np.int64), padding) for each in signature.inputs[1:]}
-            feed = {spec.name: np.pad(samples, padding), **masks}
-            yield fill_batch({name: array[None] for name, array in feed.items()}, batch)
-        return
+    rate = settings.get("sampling_rate", _DEFAULT_RATE)
+    recordings = (read_audio(path, rate) for path in paths)
+    if len(signature.inputs[0].axes) == 2:
+        feeds = _waveform_feeds(recordings, signature, ranges, normalize=bool(settings.get("do_normalize")))
+    else:
+        feeds = _spectrogram_feeds(recordings, signature, config.parent, rate)
+    for feed in feeds:
+        yield fill_batch(feed, batch)
+
+
+def _waveform_feeds(
+    recordings: Iterable[Array], signature: Signature, ranges: Mapping[str, AxisRange], normalize: bool
+) -> Iterator[Feed]:
+    """Cut or pad each recording to a length that the model takes. Every input after the first is a mask."""
+    spec, *masks = signature.inputs
+    axis = spec.axes[1]
+    lengths = AxisRange(axis, axis, axis) if isinstance(axis, int) else ranges.get(spec.axis_name(1))
+    shortest = lengths.min if lengths else 0
+    longest = lengths.max if lengths else None
+    for recording in recordings:
+        samples = recording[:longest]
+        if normalize:
+            samples = (samples - samples.mean()) / np.sqrt(samples.var() + 1e-7)
+        padding = (0, max(0, shortest - len(samples)))
+        feed = {spec.name: np.pad(samples, padding)[None]}
+        for mask in masks:
+            feed[mask.name] = np.pad(np.ones(len(samples), np.int64), padding)[None]
+        yield feed
+
+
+def _spectrogram_feeds(recordings: Iterable[Array], signature: Signature, folder: Path, rate: int) -> Iterator[Feed]:
     transformers = require("transformers", "export", "Making spectrograms")
-    extractor = transformers.AutoFeatureExtractor.from_pretrained(config.parent)
-    for path in paths:
-        features = extractor(_read_wav(path, rate), sampling_rate=rate, return_tensors="np")
-        feed = {each.name: features[each.name] for each in signature.inputs[1:] if each.name in features}
-        yield fill_batch({spec.name: features[extractor.model_input_names[0]], **feed}, batch)
+    extractor = transformers.AutoFeatureExtractor.from_pretrained(folder)
+    spec, *others = signature.inputs
+    for recording in recordings:
+        features = extractor(recording, sampling_rate=rate, return_tensors="np")
+        feed = {spec.name: features[extractor.model_input_names[0]]}
+        for other in others:
+            if other.name in features:
+                feed[other.name] = features[other.name]
+        yield feed
 
 
-def _read_wav(path: Path, rate: int) -> Array:
-    """Mono, from -1 to 1, at this rate."""
+def read_audio(path: Path, rate: int) -> Array:
+    """Return a recording as mono float32 samples from -1 to 1, at this sampling rate."""
+    soundfile = require("soundfile", "data", "Reading audio")
     try:
-        with wave.open(str(path)) as file:
-            width, channels, own_rate = file.getsampwidth(), file.getnchannels(), file.getframerate()
-            data = np.frombuffer(file.readframes(file.getnframes()), np.uint8).reshape(-1, width)
-        if not data.size or not own_rate or width > 4:
-            raise ValueError("it holds no sound")
-        # Placed at the top of 32 bits, every width reads alike. Only 8-bit samples are unsigned.
-        padded = np.pad(data ^ 0x80 if width == 1 else data, ((0, 0), (4 - width, 0)))
-        samples: Array = (padded.view("<i4") / 2**31).reshape(-1, channels).mean(axis=1)
-    except (wave.Error, EOFError, RuntimeError, ValueError) as error:
-        raise InputError(f"Cannot read {path}: {first_line(error)}.", "Save it as 16-bit PCM WAV.") from error
-    if own_rate != rate:
-        count = max(1, round(len(samples) * rate / own_rate))
-        samples = np.fft.irfft(np.fft.rfft(samples), count) * count / len(samples)
+        # As bytes, since soundfile cannot encode a name that is not UTF-8.
+        channels, file_rate = soundfile.read(bytes(path), always_2d=True)
+    except soundfile.LibsndfileError as error:
+        raise InputError(f"Cannot read {path}: {error.error_string}", _HINT) from error
+    except (ValueError, MemoryError) as error:  # A damaged header can state any length.
+        raise InputError(f"Cannot read {path}: {first_line(error)}.", _HINT) from error
+    if file_rate not in _PLAUSIBLE_RATES:
+        raise InputError(f"Cannot read {path}: it states a sampling rate of {file_rate} Hz.", _HINT)
+    samples: Array = channels.mean(axis=1)
+    if file_rate != rate:
+        samples = require("soxr", "data", "Resampling audio").resample(samples, file_rate, rate)
+    if not samples.size:
+        raise InputError(f"Cannot read {path}: it holds no sound.", _HINT)
     return samples.astype(np.float32)

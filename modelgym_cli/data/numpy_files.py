@@ -22,11 +22,13 @@ from modelgym_cli.tensors.signature import TensorSpec
 _log = logging.getLogger(__name__)
 
 NPY_MAGIC = b"\x93NUMPY"
-# NumPy reads a header as Python source.
-NPY_FAULTS = (ValueError, TypeError, EOFError, OverflowError, SyntaxError, tokenize.TokenError)
+# What a damaged file can raise. NumPy parses the header as Python source.
+NPY_ERRORS = (ValueError, TypeError, EOFError, OverflowError, SyntaxError, tokenize.TokenError)
 
 
 class _ArrayStream:
+    """One array in the .npy format, whose rows are read as they are asked for."""
+
     def __init__(self, file: IO[bytes]) -> None:
         version = np.lib.format.read_magic(file)
         read_header = np.lib.format.read_array_header_1_0 if version == (1, 0) else np.lib.format.read_array_header_2_0
@@ -34,8 +36,11 @@ class _ArrayStream:
         if self._dtype.hasobject:
             raise ValueError("it holds pickled objects, which mgym never loads")
         self._file = file
-        self._taken = 0
-        self._whole = self._read(self.shape[::-1]).T if is_column_major or not self.shape else None
+        self._next_row = 0
+        # A column-major array has no rows that lie together, and a scalar has none at all.
+        self._whole: Array | None = None
+        if is_column_major or not self.shape:
+            self._whole = self._read(self.shape[::-1]).T
 
     def _read(self, shape: tuple[int, ...]) -> Array:
         size = math.prod(shape) * self._dtype.itemsize
@@ -44,38 +49,45 @@ class _ArrayStream:
             raise ValueError("it is cut short")
         return np.frombuffer(data, self._dtype).reshape(shape)
 
-    def take(self, rows: int | None = None) -> Array:
-        """The next rows, or everything."""
-        if rows is None:
-            return self._read(self.shape) if self._whole is None else self._whole
-        start, self._taken = self._taken, min(self._taken + rows, self.shape[0])
+    def read_all(self) -> Array:
+        """Return the whole array."""
+        return self._read(self.shape) if self._whole is None else self._whole
+
+    def read_rows(self, count: int) -> Array:
+        """Return the next rows, or as many as are left."""
+        start = self._next_row
+        self._next_row = min(start + count, self.shape[0])
         if self._whole is not None:
-            return self._whole[start : self._taken]
-        return self._read((self._taken - start, *self.shape[1:]))
+            return self._whole[start : self._next_row]
+        return self._read((self._next_row - start, *self.shape[1:]))
 
 
 def read_arrays(path: Path, inputs: Sequence[TensorSpec], batch: AxisRange | None) -> Iterator[Feed]:
+    """Yield the batches in a .npy or .npz file. `batch` is None for a model that has no batch axis."""
     try:
         with ExitStack() as stack:
-            file = stack.enter_context(path.open("rb"))
-            if file.peek(6).startswith(NPY_MAGIC):
-                streams = {_only_input(path, inputs): _ArrayStream(file)}
-            else:
-                archive = stack.enter_context(zipfile.ZipFile(file))
-                streams = {
-                    name.removesuffix(".npy"): _ArrayStream(stack.enter_context(archive.open(name)))
-                    for name in archive.namelist()
-                }
-                if list(streams) == ["arr_0"]:  # What np.savez calls an array given without a name.
-                    streams = {_only_input(path, inputs): streams["arr_0"]}
-            yield from _batches(path, streams, inputs, batch)
+            streams = _open_streams(path, inputs, stack)
+            yield from _batches(_without_unused(path, streams, inputs), inputs, batch)
     except InputError:
         raise
-    except (*NPY_FAULTS, OSError, RuntimeError, zipfile.BadZipFile, zlib.error) as error:
+    except (*NPY_ERRORS, OSError, RuntimeError, zipfile.BadZipFile, zlib.error) as error:
         raise InputError(
             f"Cannot read {path} as NumPy data: {first_line(error)}.",
             "Save it with numpy.savez(path, INPUT_NAME=array, ...).",
         ) from error
+
+
+def _open_streams(path: Path, inputs: Sequence[TensorSpec], stack: ExitStack) -> dict[str, _ArrayStream]:
+    file = stack.enter_context(path.open("rb"))
+    if file.peek(len(NPY_MAGIC)).startswith(NPY_MAGIC):
+        return {_only_input(path, inputs): _ArrayStream(file)}
+    archive = stack.enter_context(zipfile.ZipFile(file))
+    streams = {}
+    for member in archive.namelist():
+        streams[member.removesuffix(".npy")] = _ArrayStream(stack.enter_context(archive.open(member)))
+    if list(streams) == ["arr_0"]:  # What np.savez calls an array given without a name.
+        return {_only_input(path, inputs): streams["arr_0"]}
+    return streams
 
 
 def _only_input(path: Path, inputs: Sequence[TensorSpec]) -> str:
@@ -87,30 +99,66 @@ def _only_input(path: Path, inputs: Sequence[TensorSpec]) -> str:
     return inputs[0].name
 
 
+def _without_unused(
+    path: Path, streams: dict[str, _ArrayStream], inputs: Sequence[TensorSpec]
+) -> dict[str, _ArrayStream]:
+    """Drop arrays such as labels. If an input is missing, they stay, so that the error can point to a misspelling."""
+    names = {spec.name for spec in inputs}
+    unused = streams.keys() - names
+    if not unused or not names.issubset(streams):
+        return streams
+    _log.warning("%s: ignoring %s, which the model does not take.", path, listing(sorted(unused)))
+    return {spec.name: streams[spec.name] for spec in inputs}
+
+
 def _batches(
-    path: Path, streams: Mapping[str, _ArrayStream], inputs: Sequence[TensorSpec], batch: AxisRange | None
+    streams: Mapping[str, _ArrayStream], inputs: Sequence[TensorSpec], batch: AxisRange | None
 ) -> Iterator[Feed]:
-    ranks = {spec.name: len(spec.axes) for spec in inputs}
-    if set(ranks) < set(streams):
-        _log.warning("%s: ignoring %s, which the model does not take.", path, listing(sorted({*streams} - {*ranks})))
-        streams = {name: streams[name] for name in ranks}
-    extra_axes = {len(stream.shape) - ranks[name] for name, stream in streams.items() if name in ranks}
-    lengths = {stream.shape[0] if stream.shape else None for stream in streams.values()}
-    rows = (next(iter(lengths)) or 0) if len(lengths) == 1 else None
-    if extra_axes == {1} and rows is not None:
+    """Split the arrays into batches, going by how their ranks compare with the inputs'."""
+    extra_axes = _extra_axes(streams, inputs)
+    rows = _row_count(streams)
+    if extra_axes == 1 and rows is not None:
+        # A stack of whole batches.
         for _ in range(rows):
-            yield {name: stream.take(1)[0] for name, stream in streams.items()}
-    elif extra_axes == {-1} and batch:
-        yield fill_batch({name: stream.take()[None] for name, stream in streams.items()}, batch)
-    elif extra_axes == {0} and batch and rows is not None:
-        step = max(1, rows if rows <= batch.max else batch.opt)
-        for _ in range(0, rows, step):
-            yield fill_batch({name: stream.take(step) for name, stream in streams.items()}, batch)
+            yield {name: array[0] for name, array in _read_rows(streams, 1).items()}
+    elif extra_axes == -1 and batch:
+        # One sample, without its batch axis.
+        yield fill_batch({name: array[None] for name, array in _read_all(streams).items()}, batch)
+    elif extra_axes == 0 and batch and rows is not None:
+        # One sample a row.
+        yield from _row_batches(streams, rows, batch)
     else:
-        yield {name: stream.take() for name, stream in streams.items()}
+        yield _read_all(streams)
+
+
+def _row_batches(streams: Mapping[str, _ArrayStream], rows: int, batch: AxisRange) -> Iterator[Feed]:
+    step = max(1, rows if rows <= batch.max else batch.opt)
+    for _ in range(0, rows, step):
+        yield fill_batch(_read_rows(streams, step), batch)
+
+
+def _read_all(streams: Mapping[str, _ArrayStream]) -> Feed:
+    return {name: stream.read_all() for name, stream in streams.items()}
+
+
+def _read_rows(streams: Mapping[str, _ArrayStream], count: int) -> Feed:
+    return {name: stream.read_rows(count) for name, stream in streams.items()}
+
+
+def _extra_axes(streams: Mapping[str, _ArrayStream], inputs: Sequence[TensorSpec]) -> int | None:
+    """Return how many more axes the arrays have than their inputs, if that is the same for all."""
+    differences = {len(streams[spec.name].shape) - len(spec.axes) for spec in inputs if spec.name in streams}
+    return differences.pop() if len(differences) == 1 else None
+
+
+def _row_count(streams: Mapping[str, _ArrayStream]) -> int | None:
+    """Return the length of the first axis, if every array has the same."""
+    lengths = {stream.shape[0] if stream.shape else None for stream in streams.values()}
+    return lengths.pop() if len(lengths) == 1 else None
 
 
 def save_arrays(path: Path, arrays: Feed) -> None:
+    """Write arrays to a .npz file, keyed by name."""
     # Not np.savez, whose own keywords a tensor named `file` would collide with.
     with atomic_write(path) as file, zipfile.ZipFile(file, "w") as archive:
         for name, array in arrays.items():

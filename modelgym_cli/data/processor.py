@@ -13,26 +13,35 @@ PROCESSOR_FILES = ("tokenizer.json", "tokenizer_config.json", "preprocessor_conf
 
 @dataclass(frozen=True)
 class Processor:
+    """Where a model's tokenizer or processor files are: in local folders, or on the Hub."""
+
     places: Sequence[str]
     """Folders, in the order in which to try them."""
     hub_id: str | None = None
 
     @classmethod
     def locate(cls, given: str | None, model: Path | None, recorded: str | None) -> "Processor":
+        """Find the processor that `--processor` gave, or else the one that `export` recorded or the model has."""
         if given is not None:
             path = Path(given)
-            return cls([str(path.parent if path.is_file() else path)]) if path.exists() else cls([], given)
+            if not path.exists():
+                return cls([], hub_id=given)
+            return cls([str(path.parent if path.is_file() else path)])
         if model is None:
             return cls([])
         if recorded:
             return cls([str(model.parent / Path(recorded).name)])
         # Optimum saves them beside the model, and Hub repositories one level above their onnx/ folder.
         folder = model.absolute().parent
-        return cls([str(folder), *([str(folder.parent)] if folder.name == "onnx" else [])])
+        if folder.name == "onnx":
+            return cls([str(folder), str(folder.parent)])
+        return cls([str(folder)])
 
     def file(self, name: str) -> Path | None:
+        """Return the path of one of the processor's files, downloading it if need be, or None if it has none."""
         if self.hub_id is None:
-            return next((path for place in self.places if (path := Path(place, name)).is_file()), None)
+            candidates = (Path(place, name) for place in self.places)
+            return next((path for path in candidates if path.is_file()), None)
         hub = require("huggingface_hub", "data", "Fetching a processor")
         try:
             return Path(hub.hf_hub_download(self.hub_id, name))
@@ -45,6 +54,7 @@ class Processor:
             ) from error
 
     def required(self, name: str, purpose: str, alternative: str = "") -> Path:
+        """Return a file that must exist. The error says that `purpose` needs it, and its hint adds `alternative`."""
         if found := self.file(name):
             return found
         raise InputError(
@@ -54,7 +64,10 @@ class Processor:
 
 
 def read_settings(path: Path | None) -> dict[str, Any]:
+    """Read a processor's JSON file. No file means no settings."""
+    if path is None:
+        return {}
     try:
-        return dict(json.loads(path.read_bytes())) if path else {}
+        return dict(json.loads(path.read_bytes()))
     except (ValueError, TypeError) as error:
         raise InputError(f"{path} is damaged: {first_line(error)}", "Export or download it again.") from error

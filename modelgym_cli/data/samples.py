@@ -1,10 +1,11 @@
-"""The one reader behind --data and --calib-data."""
+"""Reads the samples that --data and --calib-data name, in any format."""
 
 import itertools
 import logging
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from enum import StrEnum
 from pathlib import Path
 from typing import Any
 
@@ -25,15 +26,33 @@ from modelgym_cli.tensors.signature import Signature
 
 _log = logging.getLogger(__name__)
 
+
+class _Kind(StrEnum):
+    ARRAYS = "arrays"
+    IMAGES = "images"
+    AUDIO = "audio"
+    TEXT = "text"
+    POLYGRAPHY = "polygraphy"
+
+
 # In a folder the first kind present is the data, so a labels.txt beside images is passed over.
-_KINDS = {
-    "arrays": (".npz", ".npy"),
-    "images": IMAGE_SUFFIXES,
-    "audio": AUDIO_SUFFIXES,
-    "text": TEXT_SUFFIXES,
-    "polygraphy": (".json",),
+_SUFFIXES = {
+    _Kind.ARRAYS: (".npz", ".npy"),
+    _Kind.IMAGES: IMAGE_SUFFIXES,
+    _Kind.AUDIO: AUDIO_SUFFIXES,
+    _Kind.TEXT: TEXT_SUFFIXES,
+    _Kind.POLYGRAPHY: (".json",),
 }
-_FORMATS = "Give .npz, .npy, Polygraphy's .json, .txt, .jsonl, .csv, images, .wav, or a folder of one of them."
+_OPTIONS_USED = {
+    _Kind.IMAGES: ("processor", "mean", "std"),
+    _Kind.AUDIO: ("processor",),
+    _Kind.TEXT: ("column", "processor"),
+}
+_ZIP_MAGIC = b"PK\x03\x04"
+_FORMATS = (
+    "Give .npz, .npy, Polygraphy's .json, .txt, .jsonl, .csv, images, .wav, .flac, .ogg, .mp3, "
+    "or a folder of one of them."
+)
 
 
 @dataclass(frozen=True)
@@ -48,17 +67,12 @@ class SampleReader:
     batch: AxisRange = CPU_BATCH
 
     def read(self, source: DataSource, limit: int | None = None) -> Iterator[Feed]:
-        """Batches in the model's own types, read as they are needed, up to `limit` samples."""
-        label = "The data"
-        if isinstance(source, str | os.PathLike):
-            label, source = str(source), self._read_path(Path(source))
+        """Yield batches in the model's own types, read as they are needed, up to `limit` samples."""
+        label = str(source) if isinstance(source, str | os.PathLike) else "The data"
         batch = batch_range(self.signature.inputs, self.batch)
         count = 0
-        for sample in [source] if isinstance(source, Mapping) else source:
-            try:
-                feed = conform(self._named(sample), self.signature.inputs, round_floats=True)
-            except InputError as error:
-                raise InputError(f"{label}: {error.message}", error.hint) from None
+        for sample in self._raw_samples(source):
+            feed = self._as_feed(sample, label)
             if batch and limit:
                 feed = first_rows(feed, max(limit - count, batch.min))
             count += len(next(iter(feed.values()))) if batch else 1
@@ -68,6 +82,19 @@ class SampleReader:
         if not count:
             raise InputError(f"{label} holds no samples.", "Give at least one.")
 
+    def _raw_samples(self, source: DataSource) -> Iterable[Any]:
+        if isinstance(source, str | os.PathLike):
+            return self._read_path(Path(source))
+        if isinstance(source, Mapping):
+            return [source]
+        return source
+
+    def _as_feed(self, sample: Any, label: str) -> Feed:
+        try:
+            return conform(self._named(sample), self.signature.inputs, round_floats=True)
+        except InputError as error:
+            raise InputError(f"{label}: {error.message}", error.hint) from None
+
     def _named(self, sample: Any) -> Mapping[str, Any]:
         if isinstance(sample, Mapping):
             return sample
@@ -76,57 +103,74 @@ class SampleReader:
         raise InputError(f"A sample is a {type(sample).__name__}.", "Yield dicts of {input name: array}.")
 
     def _read_path(self, path: Path) -> Iterator[Feed]:
-        inputs = self.signature.inputs
-        if path.is_dir() and (sets := sorted(file.parent for file in path.rglob("input_0.pb"))):
-            return (read_test_data_set(folder, inputs) for folder in sets)
-        kind, files = _files_in(path) if path.is_dir() else (_kind_of(path), [path])
-        batch = batch_range(inputs, self.batch)
-        used = {"text": ("column", "processor"), "images": ("processor", "mean", "std"), "audio": ("processor",)}
+        if path.is_dir():
+            test_data_sets = sorted(file.parent for file in path.rglob("input_0.pb"))
+            if test_data_sets:
+                return (read_test_data_set(folder, self.signature.inputs) for folder in test_data_sets)
+            kind, files = _sample_files_in(path)
+        else:
+            kind = _kind_of(path)
+            files = [path]
         for name, value in vars(self.options).items():
-            if value is not None and name not in used.get(kind, ()):
+            if value is not None and name not in _OPTIONS_USED.get(kind, ()):
                 _log.warning("--%s has no effect on %s, which holds %s.", name, path, kind)
-        if kind == "arrays":
+        return self._read_files(kind, files)
+
+    def _read_files(self, kind: _Kind, files: Sequence[Path]) -> Iterator[Feed]:
+        inputs = self.signature.inputs
+        batch = batch_range(inputs, self.batch)
+        if kind is _Kind.ARRAYS:
             return itertools.chain.from_iterable(read_arrays(file, inputs, batch) for file in files)
-        if kind == "polygraphy":
-            return itertools.chain.from_iterable(map(read_polygraphy, files))
+        if kind is _Kind.POLYGRAPHY:
+            return itertools.chain.from_iterable(read_polygraphy(file) for file in files)
         if batch is None:
             raise InputError(
                 f"The model's inputs share no batch axis, so {kind} cannot fill them.", "Give a .npz file."
             )
-        if kind == "images":
+        if kind is _Kind.IMAGES:
             return image_batches(files, self.signature, self.options, self.processor, batch, self.ranges)
-        if kind == "audio":
+        if kind is _Kind.AUDIO:
             return audio_batches(files, self.signature, self.processor, batch, self.ranges)
         records = itertools.chain.from_iterable(read_records(file, self.options.column) for file in files)
         return tokenized(records, self.signature, self.processor, batch, self.ranges)
 
 
-def _kind_of(path: Path) -> str:
-    if read_head(path, "data file").startswith((NPY_MAGIC, b"PK\x03\x04")) and path.suffix.lower() != ".pt":
-        return "arrays"
-    for kind, suffixes in _KINDS.items():
-        if path.suffix.lower() in suffixes:
+def _kind_of(path: Path) -> _Kind:
+    head = read_head(path, "data file")
+    suffix = path.suffix.lower()
+    # A .npz file is a zip archive, but so is a PyTorch checkpoint.
+    if head.startswith((NPY_MAGIC, _ZIP_MAGIC)) and suffix != ".pt":
+        return _Kind.ARRAYS
+    for kind, suffixes in _SUFFIXES.items():
+        if suffix in suffixes:
             return kind
     raise InputError(f"mgym does not read samples from a file like {path}.", _FORMATS)
 
 
-def _files_in(folder: Path) -> tuple[str, Sequence[Path]]:
-    files = [
-        file
-        for file in sorted(folder.rglob("*"))
-        if file.is_file() and not any(part.startswith((".", "__MACOSX")) for part in file.relative_to(folder).parts)
-    ]
-    for kind, suffixes in _KINDS.items():
-        if chosen := [file for file in files if file.suffix.lower() in suffixes]:
-            if others := [file.name for file in files if file.suffix.lower() not in suffixes]:
-                _log.info("Reading %d files of %s from %s, and not %s", len(chosen), kind, folder, listing(others))
-            return kind, _across_classes(chosen)
+def _sample_files_in(folder: Path) -> tuple[_Kind, list[Path]]:
+    """Return the kind of samples that a folder and its subfolders hold, and the files of that kind."""
+    files = [file for file in sorted(folder.rglob("*")) if file.is_file() and not _is_hidden(file.relative_to(folder))]
+    for kind, suffixes in _SUFFIXES.items():
+        chosen = [file for file in files if file.suffix.lower() in suffixes]
+        if not chosen:
+            continue
+        others = [file.name for file in files if file.suffix.lower() not in suffixes]
+        if others:
+            _log.info("Reading %d files of %s from %s, and not %s", len(chosen), kind, folder, listing(others))
+        return kind, _interleave_folders(chosen)
     raise InputError(f"The folder {folder} holds no samples.", _FORMATS)
 
 
-def _across_classes(files: Sequence[Path]) -> list[Path]:
-    """One from each subfolder in turn, so that the first few samples are not all of one class."""
-    folders: dict[Path, list[Path]] = {}
+def _is_hidden(path: Path) -> bool:
+    return any(part.startswith((".", "__MACOSX")) for part in path.parts)
+
+
+def _interleave_folders(files: Sequence[Path]) -> list[Path]:
+    """Take one file from each subfolder in turn, so that the first few samples are not all of one class."""
+    by_folder: dict[Path, list[Path]] = {}
     for file in files:
-        folders.setdefault(file.parent, []).append(file)
-    return [file for group in itertools.zip_longest(*folders.values()) for file in group if file]
+        by_folder.setdefault(file.parent, []).append(file)
+    interleaved = []
+    for one_from_each in itertools.zip_longest(*by_folder.values()):
+        interleaved += [file for file in one_from_each if file is not None]
+    return interleaved

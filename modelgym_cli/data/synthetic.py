@@ -1,4 +1,4 @@
-"""Seeded inputs that a model can really take: valid ids, ragged masks, plausible images."""
+"""Generates seeded inputs that a model can really take: valid ids, ragged masks, plausible images."""
 
 import math
 from collections.abc import Mapping
@@ -16,7 +16,10 @@ _SMALLEST_IMAGE = 8
 
 
 def generate(signature: Signature, shapes: Mapping[str, Shape], rng: np.random.Generator) -> Feed:
-    """`shapes` gives each input's shape, or its values where it is itself a shape."""
+    """Return random values for every input.
+
+    `shapes` gives each input's shape, or its values where it is itself a shape.
+    """
     feed = {}
     for spec in signature.inputs:
         shape = shapes[spec.name]
@@ -34,17 +37,31 @@ def generate(signature: Signature, shapes: Mapping[str, Shape], rng: np.random.G
 
 
 def _values(spec: TensorSpec, shape: Shape, valid: ValueRange | None, rng: np.random.Generator) -> Array:
-    is_binary = valid is not None and (valid.low, valid.high) == (0, 1)
-    if valid and valid.is_mask and len(shape) == 2:
+    mask = None if valid is None else _mask(spec, shape, valid, rng)
+    if mask is not None:
+        return mask
+    if spec.is_float:
+        return _floats(shape, valid, rng)
+    if valid is None:
+        valid = ValueRange(0, 255 if spec.dtype == "uint8" else 1)
+    return rng.integers(int(valid.low), int(valid.high), shape, endpoint=True)
+
+
+def _mask(spec: TensorSpec, shape: Shape, valid: ValueRange, rng: np.random.Generator) -> Array | None:
+    """Return a plausible mask, or None if the input is not one."""
+    if valid.is_mask and len(shape) == 2:
         return _ragged_mask(shape, rng)
-    if is_binary and "padding" in spec.name.lower() and len(shape) == 2:
-        return ~_ragged_mask(shape, rng)
-    if valid and valid.is_mask and len(shape) > 2:
+    if valid.is_mask and len(shape) > 2:
         # One position stays visible in every row, as it does in any real mask.
         return np.asarray((rng.random(shape) < 0.75) | (np.arange(shape[-1]) == 0))
-    if not spec.is_float:
-        valid = valid or ValueRange(0, 255 if spec.dtype == "uint8" else 1)
-        return rng.integers(int(valid.low), int(valid.high), shape, endpoint=True)
+    is_binary = valid.low == 0 and valid.high == 1
+    if is_binary and "padding" in spec.name.lower() and len(shape) == 2:
+        # PyTorch's key_padding_mask is the other way round: 1 marks padding.
+        return ~_ragged_mask(shape, rng)
+    return None
+
+
+def _floats(shape: Shape, valid: ValueRange | None, rng: np.random.Generator) -> Array:
     noise = _image(shape, rng) if _is_image(shape) else rng.standard_normal(shape, np.float32)
     if valid is None:
         return noise
@@ -54,11 +71,13 @@ def _values(spec: TensorSpec, shape: Shape, valid: ValueRange | None, rng: np.ra
 
 
 def _ragged_mask(shape: Shape, rng: np.random.Generator) -> Array:
-    """Padding on the right. A batch has one full row and, if it can, one that is mostly padding."""
+    """Return a mask with padding on the right. A batch has one full row and, if it can, one that is mostly padding."""
     rows, length = shape
-    lengths = rng.integers(min(length, max(1, length // 4)), length, rows, endpoint=True)
+    shortest = min(length, max(1, length // 4))
+    lengths = rng.integers(shortest, length, rows, endpoint=True)
     if rows > 1:
-        lengths[0], lengths[-1] = length, min(length, max(1, length // 4))
+        lengths[0] = length
+        lengths[-1] = shortest
     return np.arange(length) < lengths[:, None]
 
 
@@ -67,17 +86,17 @@ def _is_image(shape: Shape) -> bool:
 
 
 def _image(shape: Shape, rng: np.random.Generator) -> Array:
-    """Patches at several scales, like a normalized photograph. White noise averages out in a network."""
+    """Return patches at several scales, like a normalized photograph. White noise averages out in a network."""
     height, width = shape[-2:]
     image = 0.2 * rng.standard_normal(shape, np.float32)
     for cells, strength in ((2, 0.6), (6, 0.6), (20, 0.4)):
         coarse = strength * rng.standard_normal((*shape[:-2], cells, cells), np.float32)
-        image += _stretch(height, cells) @ coarse @ _stretch(width, cells).T
+        image += _interpolation(height, cells) @ coarse @ _interpolation(width, cells).T
     return image
 
 
-def _stretch(size: int, cells: int) -> Array:
-    """The matrix that interpolates `cells` values linearly to `size`."""
+def _interpolation(size: int, cells: int) -> Array:
+    """Return the matrix that interpolates `cells` values linearly to `size`."""
     distance = np.abs(np.linspace(0, cells - 1, size)[:, None] - np.arange(cells))
     weights: Array = np.maximum(0, 1 - distance).astype(np.float32)
     return weights

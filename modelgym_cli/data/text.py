@@ -1,6 +1,7 @@
 """Tokenizes text into a model's inputs."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from enum import StrEnum
 from typing import Any
 
 import numpy as np
@@ -10,9 +11,18 @@ from modelgym_cli.data.text_records import Record
 from modelgym_cli.errors import InputError, first_line, listing, require
 from modelgym_cli.settings.shapes import AxisRange
 from modelgym_cli.tensors.batching import chunks, fill_batch
-from modelgym_cli.tensors.feeds import Feed
+from modelgym_cli.tensors.feeds import Array, Feed
 from modelgym_cli.tensors.profiles import axis_roles
-from modelgym_cli.tensors.signature import Signature, TensorSpec
+from modelgym_cli.tensors.signature import Signature, TensorSpec, ValueRange
+
+
+class _Content(StrEnum):
+    """What an input holds. Except for positions, each value is an attribute of a tokenizer's Encoding."""
+
+    IDS = "ids"
+    MASK = "attention_mask"
+    TYPE_IDS = "type_ids"
+    POSITIONS = "positions"
 
 
 def tokenized(
@@ -22,56 +32,93 @@ def tokenized(
     batch: AxisRange,
     ranges: Mapping[str, AxisRange],
 ) -> Iterator[Feed]:
-    """Cut to the longest sequence allowed, and padded to the longest in each batch."""
-    roles = axis_roles(signature.inputs)
-    caches = [spec for spec in signature.inputs if "past" in map(roles.get, spec.dynamic_axes().values())]
-    fields = {spec.name: _field_for(spec) for spec in signature.inputs if spec not in caches}
-    if list(fields.values()).count("ids") != 1 or None in fields.values():
-        shapes = listing(f"{spec.name} {spec.dtype} {spec.shape_text()}" for spec in signature.inputs)
-        raise InputError(f"A tokenizer cannot fill this model's inputs: {shapes}.", "Give the samples as a .npz file.")
-    spec = signature.inputs[0]
-    axis = spec.axes[1]
-    lengths = AxisRange(axis, axis, axis) if isinstance(axis, int) else ranges[spec.axis_name(1)]
+    """Yield batches of tokens, cut to the longest sequence allowed and padded to the longest in each batch."""
+    caches = _kv_cache_inputs(signature)
+    contents = _contents_of_inputs(signature, caches)
+    ids_input = next(name for name, content in contents.items() if content is _Content.IDS)
+    lengths = _sequence_lengths(signature.inputs[0], ranges)
     tokenizer, pad_id = _load_tokenizer(processor)
     tokenizer.no_padding()
     tokenizer.enable_truncation(lengths.max)
-    valid = signature.value_ranges.get(next(name for name, field in fields.items() if field == "ids"))
     for group in chunks(records, batch.opt):
         encodings = [tokenizer.encode(*record) for record in group]
         length = max(lengths.min, *(len(encoding.ids) for encoding in encodings))
         for encoding in encodings:
             encoding.pad(length, pad_id=pad_id)
-        if valid and (largest := max(max(encoding.ids) for encoding in encodings)) > valid.high:
-            raise InputError(
-                f"The tokenizer gives token {largest}, but the model's table ends at {valid.high}.",
-                "It belongs to another model. Give the right one with --processor.",
-            )
-        feed = {
-            name: np.array([range(length) if field == "positions" else getattr(e, field or "") for e in encodings])
-            for name, field in fields.items()
-        }
+        feed = {name: _stack(encodings, content) for name, content in contents.items()}
+        _check_vocabulary(feed[ids_input], signature.value_ranges.get(ids_input))
         for cache in caches:
-            feed[cache.name] = np.zeros([len(group), *(a if isinstance(a, int) else 0 for a in cache.axes[1:])])
+            feed[cache.name] = _empty_cache(cache, len(group))
         yield fill_batch(feed, batch)
 
 
-def _field_for(spec: TensorSpec) -> str | None:
+def _kv_cache_inputs(signature: Signature) -> list[TensorSpec]:
+    past_axes = {axis for axis, role in axis_roles(signature.inputs).items() if role == "past"}
+    return [spec for spec in signature.inputs if past_axes.intersection(spec.dynamic_axes().values())]
+
+
+def _contents_of_inputs(signature: Signature, caches: Sequence[TensorSpec]) -> dict[str, _Content]:
+    """Return what to put in each input that is not a cache. Exactly one must take the token ids."""
+    specs = [spec for spec in signature.inputs if spec not in caches]
+    contents = {}
+    for spec in specs:
+        if content := _content_of(spec):
+            contents[spec.name] = content
+    if len(contents) < len(specs) or list(contents.values()).count(_Content.IDS) != 1:
+        shapes = listing(f"{spec.name} {spec.dtype} {spec.shape_text()}" for spec in signature.inputs)
+        raise InputError(f"A tokenizer cannot fill this model's inputs: {shapes}.", "Give the samples as a .npz file.")
+    return contents
+
+
+def _content_of(spec: TensorSpec) -> _Content | None:
     name = spec.name.lower()
     if len(spec.axes) != 2:
         return None
-    for word, field in (("mask", "attention_mask"), ("type", "type_ids"), ("segment", "type_ids")):
-        if word in name:
-            return field
-    return None if spec.is_float else "positions" if "position" in name else "ids"
+    if "mask" in name:
+        return _Content.MASK
+    if "type" in name or "segment" in name:
+        return _Content.TYPE_IDS
+    if spec.is_float:
+        return None
+    return _Content.POSITIONS if "position" in name else _Content.IDS
+
+
+def _sequence_lengths(spec: TensorSpec, ranges: Mapping[str, AxisRange]) -> AxisRange:
+    axis = spec.axes[1]
+    if isinstance(axis, int):
+        return AxisRange(axis, axis, axis)
+    return ranges[spec.axis_name(1)]
+
+
+def _stack(encodings: Sequence[Any], content: _Content) -> Array:
+    if content is _Content.POSITIONS:
+        return np.array([range(len(encoding.ids)) for encoding in encodings])
+    return np.array([getattr(encoding, content) for encoding in encodings])
+
+
+def _check_vocabulary(ids: Array, valid: ValueRange | None) -> None:
+    if valid and ids.max() > valid.high:
+        raise InputError(
+            f"The tokenizer gives token {ids.max()}, but the model's table ends at {valid.high}.",
+            "It belongs to another model. Give the right one with --processor.",
+        )
+
+
+def _empty_cache(spec: TensorSpec, rows: int) -> Array:
+    sizes = [axis if isinstance(axis, int) else 0 for axis in spec.axes[1:]]
+    return np.zeros([rows, *sizes])
 
 
 def _load_tokenizer(processor: Processor) -> tuple[Any, int]:
+    """Return the tokenizer, and the id of its padding token, which is 0 if it names none."""
     tokenizers = require("tokenizers", "data", "Reading text")
     path = processor.required("tokenizer.json", "Text")
     try:
         tokenizer = tokenizers.Tokenizer.from_file(str(path))
     except Exception as error:  # The library raises plain Exception.
         raise InputError(f"{path} is damaged: {first_line(error)}", "Export or download it again.") from error
-    pad = read_settings(processor.file("tokenizer_config.json")).get("pad_token")
-    pad = pad.get("content") if isinstance(pad, dict) else pad
-    return tokenizer, (tokenizer.token_to_id(pad) if pad else None) or 0
+    pad_token = read_settings(processor.file("tokenizer_config.json")).get("pad_token")
+    if isinstance(pad_token, dict):
+        pad_token = pad_token.get("content")
+    pad_id = tokenizer.token_to_id(pad_token) if pad_token else None
+    return tokenizer, pad_id or 0

@@ -1,4 +1,4 @@
-"""Inputs saved by other tools: Polygraphy's JSON and ONNX's test_data_set folders."""
+"""Reads inputs that other tools saved: Polygraphy's JSON and ONNX's test_data_set folders."""
 
 import base64
 import io
@@ -11,7 +11,7 @@ import numpy as np
 import onnx
 from google.protobuf.message import DecodeError
 
-from modelgym_cli.data.numpy_files import NPY_FAULTS
+from modelgym_cli.data.numpy_files import NPY_ERRORS
 from modelgym_cli.errors import InputError, first_line
 from modelgym_cli.files.text import open_text
 from modelgym_cli.tensors.feeds import Array, Feed
@@ -19,12 +19,14 @@ from modelgym_cli.tensors.signature import TensorSpec
 
 
 def read_polygraphy(path: Path) -> Iterator[Feed]:
+    """Yield the feeds in a file from `polygraphy run --save-inputs`."""
     try:
         with open_text(path) as file:
             document = json.load(file)
-        for feed in document if isinstance(document, list) else [document]:
+        feeds = document if isinstance(document, list) else [document]
+        for feed in feeds:
             yield {name: _polygraphy_array(value) for name, value in feed.items()}
-    except (*NPY_FAULTS, KeyError, AttributeError, RecursionError) as error:
+    except (*NPY_ERRORS, KeyError, AttributeError, RecursionError) as error:
         raise InputError(
             f"Cannot read {path} as Polygraphy's inputs: {first_line(error)}.",
             "Save them with polygraphy run --save-inputs. Text goes in a .jsonl file, one sample a line.",
@@ -41,7 +43,7 @@ def _polygraphy_array(value: Any) -> Array:
 
 
 def read_test_data_set(folder: Path, inputs: Sequence[TensorSpec]) -> Feed:
-    """Tensors go by their own names where they have them, else by their number."""
+    """Read a folder of input_N.pb files. A tensor goes to the input that it names, or else to input N."""
     feed = {}
     for index, spec in enumerate(inputs):
         path = folder / f"input_{index}.pb"
@@ -51,7 +53,7 @@ def read_test_data_set(folder: Path, inputs: Sequence[TensorSpec]) -> Feed:
                 raise ValueError("its data is in another file")
             is_named = any(tensor.name == each.name for each in inputs)
             feed[tensor.name if is_named else spec.name] = onnx.numpy_helper.to_array(tensor)
-        except (*NPY_FAULTS, OSError, DecodeError, KeyError) as error:
+        except (*NPY_ERRORS, OSError, DecodeError, KeyError) as error:
             raise InputError(
                 f"Cannot read {path}: {first_line(error)}.", f"The model needs {len(inputs)} such input files."
             ) from error

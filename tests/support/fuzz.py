@@ -13,14 +13,14 @@ import tempfile
 import time
 import traceback
 import warnings
-import wave
 from pathlib import Path
 
 import numpy as np
 import onnx
+import soundfile
 
 from modelgym_cli import DataOptions, MgymError, inspect_file, read_benchmark, read_table
-from modelgym_cli.data.audio import _read_wav
+from modelgym_cli.data.audio import read_audio
 from modelgym_cli.data.text_records import read_records
 from modelgym_cli.formats.manifest import read_manifest
 from modelgym_cli.graph.repair.normalize import normalize
@@ -48,23 +48,32 @@ JUNK = [
 
 
 def mutated(content, rng):
+    """Return the content with a few runs of bytes inserted, replaced or cut off."""
     data = bytearray(content)
     for _ in range(rng.choice([1, 1, 2, 4])):
         at = rng.randrange(len(data) + 1)
-        piece = rng.choice([rng.choice(JUNK), rng.randbytes(1), data[rng.randrange(len(data) + 1) :][:12]])
-        data[at : at + rng.choice([0, len(piece), len(piece), 4, len(data)])] = piece
+        junk = rng.choice(JUNK)
+        random_byte = rng.randbytes(1)
+        excerpt = data[rng.randrange(len(data) + 1) :][:12]
+        piece = rng.choice([junk, random_byte, excerpt])
+        removed = rng.choice([0, len(piece), len(piece), 4, len(data)])
+        data[at : at + removed] = piece
     return bytes(data)
 
 
 def _saved(save):
-    save(stream := io.BytesIO())
+    stream = io.BytesIO()
+    save(stream)
     return stream.getvalue()
 
 
-def _sound(stream):
-    with wave.open(stream, "wb") as file:
-        file.setparams((2, 2, 16000, 0, "NONE", ""))
-        file.writeframes(bytes(range(64)))
+def _recording(format):
+    stereo = np.linspace(-1, 1, 32).reshape(16, 2)
+    return _saved(lambda stream: soundfile.write(stream, stereo, 22050, format=format))
+
+
+def _audio(path):
+    read_audio(path, 16000)
 
 
 def _flatbuffer():
@@ -83,7 +92,12 @@ def _model(path):
 
 def _flags(path):
     text = path.read_bytes().decode(errors="surrogateescape")
-    {"d": lambda: parse_dims([text]), "p": lambda: parse_pin(text)}.get(text[:1], lambda: parse_shapes(text, "-"))()
+    if text.startswith("d"):
+        parse_dims([text])
+    elif text.startswith("p"):
+        parse_pin(text)
+    else:
+        parse_shapes(text, "-")
 
 
 def _manifest(_):
@@ -92,9 +106,10 @@ def _manifest(_):
 
 
 def parsers():
-    """Each file's name, a sound content for it, and what reads it. Run it in an empty folder."""
+    """Return a valid content and its reader for each file name. Run it in an empty folder."""
     graphs.write("small.onnx", "g (float[batch, 3] x) => (float[batch, 3] y) { y = Relu(x) }")
-    reader, x = Source.open("small.onnx").reader(DataOptions()), graphs.normal(5, 3)
+    reader = Source.open("small.onnx").reader(DataOptions())
+    x = graphs.normal(5, 3)
     Path("v1.engine").write_bytes(b"vtrt")
 
     def samples(path):
@@ -122,7 +137,8 @@ def parsers():
         "set/input_0.pb": (onnx.numpy_helper.from_array(x, "x").SerializeToString(), samples),
         "d.csv": ('Title\nid;text\n1;"a; ""b"""\n2;café\n'.encode(), texts),
         "d.jsonl": (b'{"text": "a", "n": 1}\n["b", "c"]\n', texts),
-        "d.wav": (_saved(_sound), lambda path: _read_wav(path, 16000)),
+        "d.wav": (_recording("WAV"), _audio),
+        "d.flac": (_recording("FLAC"), _audio),
         "v1.engine.json": ((FIXTURES / "manifest_v1.json").read_bytes(), _manifest),
         "b.json": ((FIXTURES / "benchmark_v1.json").read_bytes(), lambda path: read_benchmark(path).to_json()),
         "y.engine": (b'\x08\0\0\0{"a": 1}vtrt', lambda path: split_plan(path.read_bytes())),
@@ -130,8 +146,10 @@ def parsers():
 
 
 def crashes(name, content, read, rng, keep_going):
-    """The distinct faults found, and how many files were tried."""
-    path, found, count = Path(name), {}, 0
+    """Return the distinct crashes found, by place and type, and how many files were tried."""
+    path = Path(name)
+    found = {}
+    count = 0
     path.write_bytes(content)
     read(path)
     while keep_going(count):
@@ -148,15 +166,23 @@ def crashes(name, content, read, rng, keep_going):
     return found, count
 
 
-if __name__ == "__main__":
-    seconds, faults = float(sys.argv[1]), 0
+def main(seconds, seed):
+    """Fuzz each parser for this long, and return how many distinct crashes were found."""
     logging.disable()
     warnings.simplefilter("ignore")
+    total = 0
     with tempfile.TemporaryDirectory() as folder:
         os.chdir(folder)
-        for file, (sound, parser) in parsers().items():
-            end, seeded = time.monotonic() + seconds, random.Random(sys.argv[2] if sys.argv[2:] else 0)
-            seen, tried = crashes(file, sound, parser, seeded, lambda _, end=end: time.monotonic() < end)
-            print(f"{file:16}{tried:8,} files", *(f"\n    {key} {text}" for key, text in seen.items()), flush=True)
-            faults += len(seen)
-    sys.exit(bool(faults))
+        for name, (content, read) in parsers().items():
+            end = time.monotonic() + seconds
+            found, count = crashes(name, content, read, random.Random(seed), lambda _, end=end: time.monotonic() < end)
+            print(f"{name:16}{count:8,} files", flush=True)
+            for place, message in found.items():
+                print(f"    {place} {message}", flush=True)
+            total += len(found)
+    return total
+
+
+if __name__ == "__main__":
+    crash_count = main(float(sys.argv[1]), seed=sys.argv[2] if len(sys.argv) > 2 else 0)
+    sys.exit(1 if crash_count else 0)
