@@ -37,7 +37,8 @@ def option(panel: str | None, *names: str, help: str, metavar: str | None = None
 def file_path(text: str | Path) -> Path:
     """Refuse an output that ends in a slash. Path would drop it, and a file would take the name meant for a folder."""
     if str(text).endswith("/"):
-        raise InputError(f"The output {text} is a folder.", "Give a file name inside it.")
+        # Not an InputError, whose message and hint Typer would garble as it does any ValueError from a parser.
+        raise typer.BadParameter(f"{text} is a folder. Give a file name inside it.")
     return Path(text)
 
 
