@@ -115,7 +115,7 @@ MOVED = {
     "verification.subject": "api.verify.under_test",
     "verification.subject:Runner": "tensors.runner:Runner",
     "verification.ties": "api.verify.ties",
-    "weak_route": "api.build_weakly_typed",
+    "weak_route": "api.build.weakly_typed",
 }
 
 

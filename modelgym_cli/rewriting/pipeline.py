@@ -1,7 +1,12 @@
-"""Takes a source graph to the graph that TensorRT is given. `build` and `verify` both go through here."""
+"""Takes a source graph to the graph that TensorRT is given.
+
+Every graph is first normalized and repaired. It then takes one of three routes: it is quantized, converted to 16
+bits, or left in its own types. Each route measures what it needs on the fp32 graph, applies the speed rewrites, and
+only then changes types.
+"""
 
 import logging
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
 
@@ -24,19 +29,20 @@ from modelgym_cli.graph.analysis.attention import find_attention
 from modelgym_cli.graph.analysis.signature import read_signature
 from modelgym_cli.graph.analysis.weight_layers import CALIBRATION_NAME, WeightLayer, find_weight_layers
 from modelgym_cli.graph.checking import checker_error
-from modelgym_cli.graph.editing import all_values, inputs_of, opset_of
+from modelgym_cli.graph.editing import inputs_of, opset_of
 from modelgym_cli.graph.precision.batchnorm import fold_batch_norms
 from modelgym_cli.graph.precision.cast import float_slots
 from modelgym_cli.graph.precision.foreign_qdq import legalize_qdq, unsupported_qdq_layers
 from modelgym_cli.graph.precision.mixed import convert_floats, matching_nodes
 from modelgym_cli.graph.precision.qdq import FP8, INT8
-from modelgym_cli.graph.precision.retype import to_fp32, widen_inside
+from modelgym_cli.graph.precision.retype import widen_inside
 from modelgym_cli.graph.precision.summary import (
     count_float_types,
     effective_precision,
     source_precision,
     source_quantization,
 )
+from modelgym_cli.graph.repair.dtypes import narrow_float64, refuse_unsupported_tensors
 from modelgym_cli.graph.repair.normalize import has_unknown_operators, normalize, remove_unused
 from modelgym_cli.graph.repair.opset import OpsetError, convert_opset
 from modelgym_cli.graph.source import Source
@@ -51,10 +57,16 @@ from modelgym_cli.tensors.profiles import Profile
 _log = logging.getLogger(__name__)
 
 _FP32, _FP16, _BF16 = ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.BFLOAT16
-# The type to compute in, and the one for values that do not fit it.
-_TARGETS = {Precision.FP16: (_FP16, _FP32), Precision.BF16: (_BF16, _FP32), Precision.BF16_FP16: (_FP16, _BF16)}
-# The first opsets in which Q/DQ takes fp16 scales and FP8, and in which Conv takes bf16.
-_QDQ_OPSET, _BF16_OPSET = 19, 22
+# For each 16-bit precision: the type to compute in, and the type for values that do not fit it.
+_FLOAT_TYPES = {
+    Precision.FP16: (_FP16, _FP32),
+    Precision.BF16: (_BF16, _FP32),
+    Precision.BF16_FP16: (_FP16, _BF16),
+}
+# The first opset in which Q/DQ takes fp16 scales and FP8.
+_QDQ_OPSET = 19
+# The first opset in which Conv takes bf16.
+_BF16_OPSET = 22
 _OUR_FAULT = "This is a fault in mgym. Try --no-optimize, and then --precision none too."
 
 
@@ -66,215 +78,241 @@ def rewrite(
     forms: SdkCapabilities | None = None,
     measured: Measurements | None = None,
 ) -> tuple[PrecisionReport, Measurements]:
-    """Rewrite `source.model` in place.
+    """Rewrite `source.model` in place, and return what was done and what was measured. `Recipe.apply` uses a clone.
 
-    `forms` is what the target SDK runs correctly. `measured` repeats an earlier rewrite in place of
-    reading its table and data again.
+    Args:
+        source: The model.
+        settings: The precision to convert to.
+        profile: The shapes that samples are fitted to, and at which MACs are counted.
+        forms: What the target SDK runs correctly. The default is what NVIDIA documents.
+        measured: An earlier rewrite's measurements, which are used in place of the table and the data.
     """
-    return _Rewrite(source, settings, profile, forms or SdkCapabilities(), measured).run()
+    return _Pipeline(source, settings, profile, forms or SdkCapabilities(), measured).run()
 
 
-class _Rewrite:
+class _Pipeline:
+    """One rewrite of one graph. It gathers the parts of the report as the passes run."""
+
     def __init__(
         self,
         source: Source,
         settings: PrecisionSettings,
         profile: Profile | None,
-        forms: SdkCapabilities,
+        capabilities: SdkCapabilities,
         measured: Measurements | None,
     ) -> None:
-        self._source, self._model = source, source.model
-        self._settings, self._profile, self._forms, self._measured = settings, profile, forms, measured
+        self._source = source
+        self._model = source.model
+        self._settings = settings
+        self._profile = profile
+        self._capabilities = capabilities
+        self._measured = measured
+        # The nodes that must stay in fp32, by name, each with the reason.
+        self._keep_fp32: dict[str, str] = {}
         self._notes: list[str] = []
         self._kept: list[KeptNode] = []
         self._rewrites: tuple[SpeedRewrite, ...] = ()
+        self._quantization: QuantizationReport | None = None
 
     def run(self) -> tuple[PrecisionReport, Measurements]:
-        model, precision = self._model, self._settings.precision
-        normalize(model)
-        self._notes += _narrow_unsupported_types(model) + legalize_qdq(model)
-        if self._settings.optimize:
-            prepare(model)
-        globs = matching_nodes(model, self._settings.keep_fp32)
-        keep = {node.name or "": f"--keep-fp32 {glob}" for node, glob in globs.items()}
-        own = source_precision(model)
-        quantization = None
-        if precision.is_quantized and own != "Q/DQ":
-            quantization = self._quantize(keep, own)
-        elif precision in _TARGETS and own is None:
-            self._convert(keep)
+        self._prepare()
+        precision = self._settings.precision
+        precision_of_file = source_precision(self._model)
+        if precision.is_quantized and precision_of_file != "Q/DQ":
+            self._quantize(is_16_bit=precision_of_file is not None)
+        elif precision in _FLOAT_TYPES and precision_of_file is None:
+            self._convert_to_16_bits()
         else:
-            self._leave_types(own)
-            self._optimize(keep, {})
-            quantization = source_quantization(model)
-        remove_unused(model)
-        if [value.name for value in model.graph.outputs] != [spec.name for spec in self._source.signature.outputs]:
-            raise ToolError("mgym's rewritten graph has other outputs than the model.", _OUR_FAULT)
-        if not has_unknown_operators(model) and (fault := checker_error(model)):
-            raise ToolError(f"mgym's rewritten graph fails the ONNX checker: {fault}", _OUR_FAULT)
+            self._leave_types(precision_of_file)
+        remove_unused(self._model)
+        self._check_result()
         for note in self._notes:
             _log.warning("%s", note)
-        effective, counts = effective_precision(model), count_float_types(model)
-        kept, notes, attention = tuple(self._kept), tuple(self._notes), len(find_attention(model.graph))
-        report = PrecisionReport(effective, dict(counts), kept, notes, quantization, self._rewrites, attention)
-        return report, self._measured or Measurements()
+        return self._report(), self._measured or Measurements()
+
+    def _prepare(self) -> None:
+        model = self._model
+        normalize(model)
+        refuse_unsupported_tensors(model)
+        self._notes += narrow_float64(model)
+        self._notes += legalize_qdq(model)
+        if self._settings.optimize:
+            prepare(model)
+        for node, glob in matching_nodes(model, self._settings.keep_fp32).items():
+            self._keep_fp32[node.name or ""] = f"--keep-fp32 {glob}"
+
+    def _convert_to_16_bits(self) -> None:
+        model, precision = self._model, self._settings.precision
+        target, overflow_type = _FLOAT_TYPES[precision]
+        fold_batch_norms(model)
+        remove_unused(model)
+        if self._measured is None:
+            self._measured = Measurements(self._measure_amax())
+        amax = self._measured.peaks
+        self._rewrite_for_speed(amax)
+        with progress.task(f"Converting the graph to {precision}"):
+            if target == _BF16 or (overflow_type == _BF16 and amax):
+                self._prepare_for_bf16()
+            self._kept = convert_floats(model, target, overflow_type=overflow_type, keep=self._keep_fp32, peaks=amax)
+
+    def _prepare_for_bf16(self) -> None:
+        _raise_opset_for_bf16(self._model)
+        if not self._capabilities.bf16_conv_transpose:
+            for node in self._model.graph.all_nodes():
+                if node.op_type == "ConvTranspose":
+                    self._keep_fp32.setdefault(node.name or "", "this SDK has no bf16 ConvTranspose")
+
+    def _quantize(self, is_16_bit: bool) -> None:
+        model, settings = self._model, self._settings
+        is_repeat = self._measured is not None
+        if not is_repeat and not settings.has_ranges:
+            raise InputError(
+                f"--precision {settings.precision} needs to know the activations' ranges.",
+                "Add --calib-table FILE or --calib-data SAMPLES. Or --weights-only, which needs neither.",
+            )
+        if is_16_bit:
+            widen_inside(model)
+        if opset_of(model) < _QDQ_OPSET:
+            convert_opset(model, _QDQ_OPSET)
+            normalize(model)
+        layers = quantizable_layers(model)
+        if not layers:
+            raise InputError("The model has no Conv, Gemm or MatMul weights to quantize.", "Use --precision fp16.")
+        storage = INT8 if settings.precision == Precision.INT8 else FP8
+        scheme = QuantizationScheme(storage, self._capabilities, settings.weights_only)
+        self._measured = measured = self._measured or self._calibrate(layers, scheme)
+
+        # The speed rewrites rename tensors, so each layer notes the name under which its range was measured.
+        for layer in layers:
+            layer.node.meta[CALIBRATION_NAME] = layer.tensor
+        self._rewrite_for_speed(measured.peaks)
+        layers = find_weight_layers(model)
+
+        # Only the report needs exact MACs, and counting them costs a run of the model.
+        macs = count_macs(model, layers, None) if is_repeat else self._count_macs(layers)
+        with progress.task(f"Converting the graph to {settings.precision}"):
+            plan = QuantizationPlan(layers, scheme, measured)
+            self._kept = convert_floats(model, _FP16, keep=self._keep_fp32, peaks=measured.peaks)
+            self._quantization, warnings = plan.apply(model, {node.name: node.reason for node in self._kept}, macs)
+        self._notes += warnings
+
+    def _calibrate(self, layers: list[WeightLayer], scheme: QuantizationScheme) -> Measurements:
+        """Take the activations' ranges from the table, or measure them on the samples."""
+        settings = self._settings
+        if settings.calib_table is not None:
+            table = read_table(settings.calib_table)
+            scales = table_scales(layers, table.scales, settings.calib_table)
+            return Measurements({**table.large_ranges(), **self._measure_amax()}, scales)
+        eligible = [layer for layer in layers if not scheme.skip_reason(layer) and layer.name not in self._keep_fp32]
+        if not eligible:
+            return Measurements(self._measure_amax())
+        # FP8 keeps its accuracy over a wide range, so clipping could only cost.
+        default_method = CalibrationMethod.MSE if scheme.storage == INT8 else CalibrationMethod.MINMAX
+        method = settings.calib_method or default_method
+        measured, _ = measure_ranges(
+            self._model, self._source.signature, self._samples(), eligible, method, scheme.storage, smooth=True
+        )
+        return measured
+
+    def _count_macs(self, layers: list[WeightLayer]) -> Mapping[str, int]:
+        """Count each layer's MACs at the profile's opt shape, or go by its weight's size if that cannot be run."""
+        if self._profile is not None:
+            shapes = {name: bounds.opt for name, bounds in self._profile.items()}
+            try:
+                feed = generate(read_signature(self._model), shapes, np.random.default_rng(0))
+                return count_macs(self._model, layers, feed)
+            except MgymError as error:
+                _log.debug("%s", error.message)
+                self._notes.append("The model cannot run on the CPU, so shares of the MACs go by weight size.")
+        return count_macs(self._model, layers, None)
+
+    def _leave_types(self, precision_of_file: str | None) -> None:
+        """Apply only the speed rewrites, unless fp32 was asked of a 16-bit file."""
+        precision = self._settings.precision
+        if precision == Precision.FP32 and precision_of_file in ("fp16", "bf16"):
+            widen_inside(self._model)
+            self._notes.append(f"The file is {precision_of_file}. It now computes in fp32, with the weights it has.")
+        elif precision != Precision.NONE and precision_of_file:
+            self._notes.append(f"The file already has {precision_of_file} nodes, so its types are left as they are.")
+        for flag in _conversion_flags(self._settings, has_narrow_nodes=precision_of_file is not None):
+            self._notes.append(f"{flag} has no effect, since no node is converted.")
+        for form, names in unsupported_qdq_layers(self._model, self._capabilities).items():
+            self._notes.append(
+                f"This SDK is known to fail or give wrong results for {form}, which the file has in "
+                f"{listing(names[:3])}. Run mgym verify, or let mgym quantize the float model."
+            )
+        self._rewrite_for_speed({})
+        self._quantization = source_quantization(self._model)
 
     def _samples(self) -> Iterator[Feed]:
         settings = self._settings
         assert settings.calib_data is not None
         reader = self._source.reader(settings.data_options, self._profile)
-        # In the graph's types of now, since float64 has been narrowed.
+        # The samples must have the graph's present types, since float64 has been narrowed.
         return replace(reader, signature=read_signature(self._model)).read(settings.calib_data)
 
-    def _measure_peaks(self) -> Mapping[str, float]:
+    def _measure_amax(self) -> Mapping[str, float]:
+        """Return the amax of each tensor that comes near a 16-bit type's limits on the samples, if there are any."""
         if self._settings.calib_data is None:
             return {}
         return observe(self._model, self._source.signature, self._samples()).extreme_amax()
 
-    def _optimize(self, keep: Iterable[str], peaks: Mapping[str, float]) -> None:
-        """Nodes that may need fp32 stay as the file has them, so that what was measured still applies."""
+    def _rewrite_for_speed(self, extreme_amax: Mapping[str, float]) -> None:
         if not self._settings.optimize:
             return
-        near_limits = [
-            node.name or ""
-            for node in self._model.graph
-            if any(value.name in peaks for value in [*inputs_of(node), *node.outputs])
-        ]
+        # Nodes that may need fp32 stay as the file has them, so that what was measured still applies.
+        protected = set(self._keep_fp32)
+        for node in self._model.graph:
+            if any(value.name in extreme_amax for value in [*inputs_of(node), *node.outputs]):
+                protected.add(node.name or "")
         with progress.task("Rewriting the graph for speed"):
-            self._rewrites = optimize(self._model, {*keep, *near_limits}, self._settings.precision.is_quantized)
+            self._rewrites = optimize(self._model, protected, self._settings.precision.is_quantized)
 
-    def _convert(self, keep: Mapping[str, str]) -> None:
-        model, precision = self._model, self._settings.precision
-        target, overflow_type = _TARGETS[precision]
-        fold_batch_norms(model)
-        remove_unused(model)
-        self._measured = self._measured or Measurements(self._measure_peaks())
-        peaks = self._measured.peaks
-        self._optimize(keep, peaks)
-        with progress.task(f"Converting the graph to {precision}"):
-            if target == _BF16 or (overflow_type == _BF16 and peaks):
-                _raise_opset_for_bf16(model)
-                if not self._forms.bf16_conv_transpose:
-                    lacking = [node.name or "" for node in model.graph.all_nodes() if node.op_type == "ConvTranspose"]
-                    keep = {**dict.fromkeys(lacking, "this SDK has no bf16 ConvTranspose"), **keep}
-            self._kept = convert_floats(model, target, overflow_type=overflow_type, keep=keep, peaks=peaks)
+    def _check_result(self) -> None:
+        model = self._model
+        if [value.name for value in model.graph.outputs] != [spec.name for spec in self._source.signature.outputs]:
+            raise ToolError("mgym's rewritten graph has other outputs than the model.", _OUR_FAULT)
+        if not has_unknown_operators(model) and (problem := checker_error(model)):
+            raise ToolError(f"mgym's rewritten graph fails the ONNX checker: {problem}", _OUR_FAULT)
 
-    def _quantize(self, keep: Mapping[str, str], own: str | None) -> QuantizationReport:
-        model, settings = self._model, self._settings
-        scheme = QuantizationScheme(
-            INT8 if settings.precision == Precision.INT8 else FP8, self._forms, settings.weights_only
+    def _report(self) -> PrecisionReport:
+        return PrecisionReport(
+            effective=effective_precision(self._model),
+            nodes=dict(count_float_types(self._model)),
+            kept=tuple(self._kept),
+            notes=tuple(self._notes),
+            quantization=self._quantization,
+            rewrites=self._rewrites,
+            attention=len(find_attention(self._model.graph)),
         )
-        if self._measured is None and not settings.has_ranges:
-            raise InputError(
-                f"--precision {settings.precision} needs to know the activations' ranges.",
-                "Add --calib-table FILE or --calib-data SAMPLES. Or --weights-only, which needs neither.",
-            )
-        if own:
-            widen_inside(model)
-        if opset_of(model) < _QDQ_OPSET:
-            convert_opset(model, _QDQ_OPSET)
-            normalize(model)
-        products = quantizable_layers(model)
-        if not products:
-            raise InputError("The model has no Conv, Gemm or MatMul weights to quantize.", "Use --precision fp16.")
-        is_repeat = self._measured is not None
-        self._measured = measured = self._measured or self._measure(products, scheme, keep)
-        for product in products:
-            product.node.meta[CALIBRATION_NAME] = product.tensor
-        self._optimize(keep, measured.peaks)
-        products = find_weight_layers(model)
-        # A repeated rewrite has no use for the shares, which cost a run of the model.
-        work = count_macs(model, products, None) if is_repeat else self._work(products)
-        with progress.task(f"Converting the graph to {settings.precision}"):
-            plan = QuantizationPlan(products, scheme, measured)
-            self._kept = convert_floats(model, _FP16, keep=keep, peaks=measured.peaks)
-            report, warnings = plan.apply(model, {node.name: node.reason for node in self._kept}, work)
-        self._notes += warnings
-        return report
 
-    def _measure(
-        self, products: list[WeightLayer], scheme: QuantizationScheme, keep: Mapping[str, str]
-    ) -> Measurements:
-        settings = self._settings
-        if settings.calib_table is not None:
-            table = read_table(settings.calib_table)
-            scales = table_scales(products, table.scales, settings.calib_table)
-            return Measurements({**table.large_ranges(), **self._measure_peaks()}, scales)
-        eligible = [product for product in products if not scheme.skip_reason(product) and product.name not in keep]
-        if not eligible:
-            return Measurements(self._measure_peaks())
-        # FP8 keeps its accuracy over a wide range, so clipping could only cost.
-        method = settings.calib_method or (
-            CalibrationMethod.MSE if scheme.storage == INT8 else CalibrationMethod.MINMAX
-        )
-        signature = self._source.signature
-        return measure_ranges(self._model, signature, self._samples(), eligible, method, scheme.storage, smooth=True)[0]
 
-    def _work(self, products: list[WeightLayer]) -> Mapping[str, int]:
-        if self._profile is not None:
-            signature = read_signature(self._model)
-            shapes = {name: bounds.opt for name, bounds in self._profile.items()}
-            try:
-                return count_macs(self._model, products, generate(signature, shapes, np.random.default_rng(0)))
-            except MgymError as error:
-                _log.debug("%s", error.message)
-                self._notes.append("The model cannot run on the CPU, so shares of the work go by weight size.")
-        return count_macs(self._model, products, None)
-
-    def _leave_types(self, own: str | None) -> None:
-        settings = self._settings
-        if settings.precision == Precision.FP32 and own in ("fp16", "bf16"):
-            widen_inside(self._model)
-            self._notes.append(f"The file is {own}. It now computes in fp32, with the weights it has.")
-        elif settings.precision != Precision.NONE and own:
-            self._notes.append(f"The file already has {own} nodes, so its types are left as they are.")
-        flags = {
-            "--keep-fp32": settings.keep_fp32 and own and settings.precision != Precision.FP32,
-            "--calib-data": settings.calib_data is not None,
-            "--calib-table": settings.calib_table is not None,
-            "--weights-only": settings.weights_only,
-        }
-        self._notes += [f"{flag} has no effect, since no node is converted." for flag, given in flags.items() if given]
-        for form, names in unsupported_qdq_layers(self._model, self._forms).items():
-            self._notes.append(
-                f"This SDK is known to fail or give wrong results for {form}, which the file has in "
-                f"{listing(names[:3])}. Run mgym verify, or let mgym quantize the float model."
-            )
+def _conversion_flags(settings: PrecisionSettings, has_narrow_nodes: bool) -> list[str]:
+    """Return the flags that were given and that act only on a conversion."""
+    flags = []
+    # Where every node is fp32 or becomes so, --keep-fp32 has what it asks for.
+    if settings.keep_fp32 and has_narrow_nodes and settings.precision != Precision.FP32:
+        flags.append("--keep-fp32")
+    if settings.calib_data is not None:
+        flags.append("--calib-data")
+    if settings.calib_table is not None:
+        flags.append("--calib-table")
+    if settings.weights_only:
+        flags.append("--weights-only")
+    return flags
 
 
 def _raise_opset_for_bf16(model: ir.Model) -> None:
+    """Move to a newer opset if some node takes bf16 only there."""
     opset = opset_of(model)
-    if opset < _BF16_OPSET and any(
+    if opset >= _BF16_OPSET:
+        return
+    gains_bf16 = any(
         float_slots(node, _BF16_OPSET, _BF16) and not float_slots(node, opset, _BF16)
         for node in model.graph.all_nodes()
-    ):
+    )
+    if gains_bf16:
         # Where that fails, the report names the nodes that stay in fp32 for want of it.
         with suppress(OpsetError):
             convert_opset(model, _BF16_OPSET)
             normalize(model)
-
-
-def _narrow_unsupported_types(model: ir.Model) -> list[str]:
-    for value in all_values(model):
-        if value.dtype in (ir.DataType.STRING, ir.DataType.COMPLEX64, ir.DataType.COMPLEX128):
-            raise InputError(
-                f"The tensor '{value.name}' is of type {value.dtype.name.lower()}, which TensorRT lacks.",
-                "Move that step (a tokenizer, say) out of the model and export it again.",
-            )
-    for value in [*model.graph.inputs, *model.graph.outputs]:
-        if value.dtype in (ir.DataType.INT16, ir.DataType.UINT16, ir.DataType.UINT32, ir.DataType.UINT64):
-            raise InputError(
-                f"The tensor '{value.name}' is of type {value.dtype.name.lower()}, which TensorRT lacks.",
-                "Make it int32 or int64 in the model.",
-            )
-        if value.is_graph_input() and value.is_graph_output():
-            raise InputError(
-                f"'{value.name}' is both an input and an output, and an engine cannot have two tensors of one name.",
-                "Drop that output, or pass it through an Identity node with a name of its own.",
-            )
-    changed = to_fp32(model, {ir.DataType.DOUBLE})
-    if not changed:
-        return []
-    edges = [value.name for value in changed if value in model.graph.inputs or value in model.graph.outputs]
-    also = f", among them the engine's {listing(edges)}" if edges else ""
-    return [f"TensorRT has no float64, so {len(changed)} such tensors are now float32{also}."]

@@ -1,4 +1,4 @@
-"""The files that a check can leave behind: a failure to replay, and a JUnit report."""
+"""Writes the files that a check can leave behind: a failure to replay, and a JUnit report."""
 
 import re
 import shlex
@@ -12,13 +12,16 @@ from modelgym_cli.data.numpy_files import save_arrays
 from modelgym_cli.files.outputs import atomic_write
 
 FAILURE_FILES = ("inputs.npz", "expected.npz", "actual.npz", "repeat.sh")
+# The characters that XML 1.0 cannot hold, even when escaped.
 _NOT_XML = re.compile("[^\t\n\r\x20-\ud7ff\ue000-\ufffd\U00010000-\U0010ffff]")
 
 
 def save_failure(folder: Path, evidence: Evidence, arguments: Sequence[str]) -> None:
+    """Write a failing run's inputs and outputs, and a script that runs `mgym verify` with `arguments` on them."""
     inputs, expected, actual, script = (folder / name for name in FAILURE_FILES)
-    for path, arrays in ((inputs, evidence.case.feed), (expected, evidence.expected), (actual, evidence.actual)):
-        save_arrays(path, arrays)
+    save_arrays(inputs, evidence.case.feed)
+    save_arrays(expected, evidence.expected)
+    save_arrays(actual, evidence.actual)
     command = f'mgym verify {shlex.join(arguments)} --data "$(dirname "$0")/{inputs.name}" "$@"'
     with atomic_write(script) as file:
         file.write(f"#!/bin/sh\nexec {command}\n".encode())
@@ -26,26 +29,29 @@ def save_failure(folder: Path, evidence: Evidence, arguments: Sequence[str]) -> 
 
 
 def write_junit(path: Path, outcome: VerifyResult | Exception) -> None:
-    """A test case for each output of each stage. A check that could not run is an error, never a gap."""
+    """Write a test case for each output of each stage. A check that could not run is an error, never a gap."""
     suite = ElementTree.Element("testsuite", name="mgym verify")
-
-    def case(group: str, name: str, kind: str | None, message: str) -> None:
-        element = ElementTree.SubElement(suite, "testcase", classname=group, name=_NOT_XML.sub("?", name))
-        if kind:
-            ElementTree.SubElement(element, kind, message=_NOT_XML.sub("?", message))
-
     if isinstance(outcome, Exception):
-        case("verify", "run", "error", str(outcome))
+        _add_outcome(_add_case(suite, "verify", "run"), "error", str(outcome))
     else:
         for stage in outcome.stages:
             for output in stage.outputs:
-                kind = None if output.passed else "failure"
-                case(stage.name, output.name, kind, f"{output.worst_case}: {output.problem}")
+                case = _add_case(suite, stage.name, output.name)
+                if not output.passed:
+                    _add_outcome(case, "failure", f"{output.worst_case}: {output.problem}")
         if not outcome.engine_ran:
-            case("engine", "run", "skipped", "No engine was run.")
+            _add_outcome(_add_case(suite, "engine", "run"), "skipped", "No engine was run.")
     suite.set("tests", str(len(suite)))
-    for count, kind in (("failures", "failure"), ("errors", "error"), ("skipped", "skipped")):
-        suite.set(count, str(len(suite.findall(f"*/{kind}"))))
+    for attribute, tag in (("failures", "failure"), ("errors", "error"), ("skipped", "skipped")):
+        suite.set(attribute, str(len(suite.findall(f"*/{tag}"))))
     ElementTree.indent(suite)
     with atomic_write(path) as file:
         file.write(ElementTree.tostring(suite, "utf-8", xml_declaration=True) + b"\n")
+
+
+def _add_case(suite: ElementTree.Element, group: str, name: str) -> ElementTree.Element:
+    return ElementTree.SubElement(suite, "testcase", classname=str(group), name=_NOT_XML.sub("?", name))
+
+
+def _add_outcome(case: ElementTree.Element, tag: str, message: str) -> None:
+    ElementTree.SubElement(case, tag, message=_NOT_XML.sub("?", message))

@@ -1,87 +1,126 @@
-"""The inputs that a check runs."""
+"""The inputs that a check runs: the user's data, or generated ones at shapes from across each profile."""
 
-import itertools
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
+from modelgym_cli.api.verify.request import VerifyRequest
 from modelgym_cli.data.synthetic import generate
+from modelgym_cli.graph.source import Source
+from modelgym_cli.settings.data import data_files
 from modelgym_cli.settings.shapes import Shape
-from modelgym_cli.tensors.batching import batch_size, shapes_at
-from modelgym_cli.tensors.feeds import Feed, profile_shapes
+from modelgym_cli.tensors.batching import batch_size, engine_batch, shapes_at
+from modelgym_cli.tensors.feeds import Feed, profile_shapes, shapes_of
 from modelgym_cli.tensors.profiles import Profile, axis_ranges, axis_roles, best_profile
 from modelgym_cli.tensors.signature import Signature
 
+# A fixed shape gives only one case, which is too few samples to know an output's usual size.
+_DEFAULT_SAMPLES = 8
+_AXES_IN_A_NAME = 4
 
-@dataclass(frozen=True)
+
+@dataclass(frozen=True, kw_only=True)
 class Case:
+    """The inputs of one run."""
+
     name: str
     feed: Feed
     batch: int | None
-    """The number of samples, where the inputs have a batch axis."""
+    """The number of samples, if the inputs have a batch axis."""
     optional: bool = False
-    """A size that mgym chose between the profile's own. A model may not take it."""
+    """Whether mgym chose its sizes, between the profile's own. The model may not take them."""
 
 
-@dataclass(frozen=True)
-class PlannedCase:
+@dataclass(frozen=True, kw_only=True)
+class _PlannedCase:
     name: str
     shapes: Mapping[str, Shape]
     optional: bool = False
 
 
-def plan_cases(signature: Signature, profiles: Sequence[Profile], samples: int | None) -> list[PlannedCase]:
-    """Each profile's min, opt and max, then batch 2 and odd sizes, then more at opt up to `samples`."""
-    planned: list[PlannedCase] = []
-    for index, profile in enumerate(profiles):
-        prefix = f"profile {index} " if len(profiles) > 1 else ""
-        candidates = [
-            PlannedCase(prefix + bound, {name: getattr(bounds, bound) for name, bounds in profile.items()})
-            for bound in ("opt", "min", "max")
-        ]
-        for name, sizes in _sizes_between(signature, profile).items():
-            candidates.append(PlannedCase(prefix + name, shapes_at(signature, profile, sizes), optional=True))
-        for case in candidates:
-            if all(case.shapes != earlier.shapes for earlier in planned):
-                planned.append(case)
-    usual = planned[0].shapes
-    rows = sum(batch_size(signature, case.shapes) or 1 for case in planned)
-    # A fixed shape gives one case, which is too few samples to know an output's usual size.
-    wanted = 8 if samples is None else samples
-    more = -(-(wanted - rows) // (batch_size(signature, usual) or 1))
-    return planned + [PlannedCase(f"opt #{number + 2}", usual) for number in range(more)]
+class Cases:
+    """The cases of one check. They are made one at a time, so that memory does not grow with their number."""
 
+    def __init__(self, request: VerifyRequest, source: Source, profiles: Sequence[Profile]) -> None:
+        self._request = request
+        self._source = source
+        self._profiles = profiles
+        self._planned = _plan(source.signature, profiles, request.samples) if request.data is None else []
 
-def _sizes_between(signature: Signature, profile: Profile) -> dict[str, dict[str, int]]:
-    ranges, roles = axis_ranges(signature.inputs, profile), axis_roles(signature.inputs)
+    @property
+    def count(self) -> int | None:
+        """The number of cases, if it is known before the data is read."""
+        return len(self._planned) or None
 
-    def sizes(batch: int, odd: bool) -> dict[str, int]:
-        wanted = {
-            axis: batch if roles[axis] == "batch" else (given.opt * 3 // 5) | 1 if odd else given.opt
-            for axis, given in ranges.items()
-        }
-        return {axis: min(max(size, ranges[axis].min), ranges[axis].max) for axis, size in wanted.items()}
+    @property
+    def can_repeat(self) -> bool:
+        """Whether they can be gone through again. A caller's iterable may be used up."""
+        return self._request.data is None or bool(data_files(self._request.data))
 
-    return {"batch 1": sizes(1, odd=False), "batch 2": sizes(2, odd=False), "odd sizes": sizes(3, odd=True)}
-
-
-def generated_cases(signature: Signature, planned: Sequence[PlannedCase], seed: int) -> Iterator[Case]:
-    for index, case in enumerate(planned):
-        feed = generate(signature, case.shapes, np.random.default_rng([seed, index]))
-        yield _case(signature, case.name, feed, case.optional)
-
-
-def data_cases(signature: Signature, feeds: Iterator[Feed], profiles: Sequence[Profile]) -> Iterator[Case]:
-    for number, feed in enumerate(feeds, start=1):
-        best_profile(profiles, profile_shapes(feed, signature.inputs))
-        yield _case(signature, f"data batch {number}", feed, optional=False)
+    def __iter__(self) -> Iterator[Case]:
+        request, signature = self._request, self._source.signature
+        for index, planned in enumerate(self._planned):
+            feed = generate(signature, planned.shapes, np.random.default_rng([request.seed, index]))
+            yield _case(signature, planned.name, feed, planned.optional)
+        if request.data is not None:
+            general = self._profiles[0]
+            reader = self._source.reader(request.data_options, general, engine_batch(signature, general))
+            for number, feed in enumerate(reader.read(request.data, request.samples), start=1):
+                # This refuses data that no profile takes.
+                best_profile(self._profiles, profile_shapes(feed, signature.inputs))
+                yield _case(signature, f"data batch {number}", feed, optional=False)
 
 
 def _case(signature: Signature, name: str, feed: Feed, optional: bool) -> Case:
-    sizes = {
-        axis: feed[spec.name].shape[index] for spec in signature.inputs for index, axis in spec.dynamic_axes().items()
-    }
-    detail = ", ".join(f"{axis}={size}" for axis, size in itertools.islice(sizes.items(), 4))
-    batch = batch_size(signature, {name: array.shape for name, array in feed.items()})
-    return Case(f"{name} ({detail})" if detail else name, feed, batch, optional)
+    """Make a case whose name also gives the sizes of its dynamic axes."""
+    sizes = {}
+    for spec in signature.inputs:
+        for index, axis in spec.dynamic_axes().items():
+            sizes[axis] = f"{axis}={feed[spec.name].shape[index]}"
+    if sizes:
+        name += f" ({', '.join(list(sizes.values())[:_AXES_IN_A_NAME])})"
+    return Case(name=name, feed=feed, batch=batch_size(signature, shapes_of(feed)), optional=optional)
+
+
+def _plan(signature: Signature, profiles: Sequence[Profile], samples: int | None) -> list[_PlannedCase]:
+    """Cover each profile, and then add cases at the opt shape until there are `samples` samples."""
+    planned: list[_PlannedCase] = []
+    for index, profile in enumerate(profiles):
+        prefix = f"profile {index} " if len(profiles) > 1 else ""
+        for case in _across_profile(signature, profile, prefix):
+            if all(case.shapes != earlier.shapes for earlier in planned):
+                planned.append(case)
+
+    opt_shapes = planned[0].shapes
+    samples_so_far = sum(batch_size(signature, case.shapes) or 1 for case in planned)
+    missing = (samples or _DEFAULT_SAMPLES) - samples_so_far
+    for number in range(math.ceil(missing / (batch_size(signature, opt_shapes) or 1))):
+        planned.append(_PlannedCase(name=f"opt #{number + 2}", shapes=opt_shapes))
+    return planned
+
+
+def _across_profile(signature: Signature, profile: Profile, prefix: str) -> Iterator[_PlannedCase]:
+    """Yield the profile's own three shapes, and then sizes between them, for which TensorRT picks other kernels."""
+    for bound in ("opt", "min", "max"):
+        shapes = {name: getattr(bounds, bound) for name, bounds in profile.items()}
+        yield _PlannedCase(name=prefix + bound, shapes=shapes)
+    for name, batch, odd in (("batch 1", 1, False), ("batch 2", 2, False), ("odd sizes", 3, True)):
+        sizes = _sizes_within(signature, profile, batch, odd)
+        yield _PlannedCase(name=prefix + name, shapes=shapes_at(signature, profile, sizes), optional=True)
+
+
+def _sizes_within(signature: Signature, profile: Profile, batch: int, odd: bool) -> dict[str, int]:
+    """Return a size for each axis: `batch` for the batch, and for the others opt, or an odd size below opt."""
+    roles = axis_roles(signature.inputs)
+    sizes = {}
+    for axis, allowed in axis_ranges(signature.inputs, profile).items():
+        if roles[axis] == "batch":
+            wanted = batch
+        elif odd:
+            wanted = (allowed.opt * 3 // 5) | 1
+        else:
+            wanted = allowed.opt
+        sizes[axis] = min(max(wanted, allowed.min), allowed.max)
+    return sizes

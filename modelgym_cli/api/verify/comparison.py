@@ -1,80 +1,97 @@
-"""Runs every stage on every case."""
+"""Runs every stage on every case, and tallies the errors. Judging them comes afterwards."""
 
 import logging
-from collections.abc import Callable, Iterable
+from dataclasses import replace
 
 import numpy as np
 
 from modelgym_cli import progress
-from modelgym_cli.api.verify.cases import Case
+from modelgym_cli.api.verify.cases import Case, Cases
 from modelgym_cli.api.verify.expectation import Expectation
-from modelgym_cli.api.verify.invariants import invariants_of, without_padding
+from modelgym_cli.api.verify.invariants import invariants_of
+from modelgym_cli.api.verify.request import VerifyRequest
+from modelgym_cli.api.verify.results import StageName
 from modelgym_cli.api.verify.stages import Stage
-from modelgym_cli.api.verify.ties import rankings
+from modelgym_cli.api.verify.ties import find_rankings
 from modelgym_cli.api.verify.under_test import ModelUnderTest
 from modelgym_cli.cpu.model import CpuModel
 from modelgym_cli.errors import InputError
 from modelgym_cli.graph.precision.probes import exposed
 from modelgym_cli.graph.source import Source
-from modelgym_cli.metrics.tensor_error import Tolerance
 from modelgym_cli.settings.precision import Precision
 from modelgym_cli.tensors.feeds import Feed
+from modelgym_cli.tensors.padding import without_padding
+from modelgym_cli.tensors.runner import Runner
 
 _log = logging.getLogger(__name__)
 
-# A plain run, the one that records a CUDA graph, and two replays of it.
-_RUNS_PER_CASE = 4
+# After the first, plain run: the one that records a CUDA graph, and two replays of that graph.
+_REPEATS = 3
 _CASES_WITH_INVARIANTS = 2
 
 
 class Comparison:
+    """Holds a tally for each stage, and adds each case to all of them."""
+
     def __init__(
         self,
+        request: VerifyRequest,
         source: Source,
         expectation: Expectation,
-        subject: ModelUnderTest | None,
-        pytorch: Callable[[Feed], Feed] | None,
-        tolerance: Tolerance | None,
-        seed: int,
-        keep_outputs: bool,
+        under_test: ModelUnderTest | None,
+        pytorch: Runner | None,
     ) -> None:
-        self._signature, self._expectation, self._subject, self._pytorch = (
-            source.signature,
-            expectation,
-            subject,
-            pytorch,
-        )
-        self._seed = seed
-        self._rankings = rankings(source.model)
-        with exposed(source.model, (ranking.scores for ranking in self._rankings.values())):
-            self._source = CpuModel.exact(source.model)
-        descriptions = {
-            "source": "the ONNX file against PyTorch",
-            "graph": f"the {expectation.precision} graph, simulated on the CPU",
-            "engine" if subject is None or subject.is_engine else "onnx": subject.description if subject else "",
-            "repeats": "the engine against itself, on the same input",
-            "rows": "the engine against itself, with every row the same",
-            "padding": "the engine against itself, with other values under the padding",
-        }
+        self._signature = source.signature
+        self._expectation = expectation
+        self._under_test = under_test
+        self._pytorch = pytorch
+        self._seed = request.seed
+        self._invariant_cases_left = _CASES_WITH_INVARIANTS
+
+        # The reference also gives the scores behind each ranking, which show whether two indices are tied.
+        model = source.model.clone()
+        self._rankings = find_rankings(model)
+        with exposed(model, (ranking.scores for ranking in self._rankings.values())):
+            self._reference = CpuModel.exact(model)
+
         self.stages = {
-            name: Stage(name, text, tolerance, keep_outputs)
-            for name, text in descriptions.items()
-            if name != "graph" or expectation.simulated
+            name: Stage(name, description, request.tolerance, keep_outputs=request.save_failure is not None)
+            for name, description in self._describe_stages().items()
         }
-        self.cases = self.samples = 0
+        self.cases = 0
+        self.samples = 0
         self.notes: list[str] = []
         self.reference_gave_nan = False
-        self._invariants_left = _CASES_WITH_INVARIANTS
 
-    def run(self, cases: Iterable[Case], total: int | None) -> None:
-        with progress.task("Comparing outputs", total) as advance:
+    @property
+    def engine_ran(self) -> bool:
+        return self._under_test is not None and self._under_test.is_engine
+
+    def _describe_stages(self) -> dict[StageName, str]:
+        stages = {}
+        if self._pytorch:
+            stages[StageName.SOURCE] = "the ONNX file against PyTorch"
+        if self._expectation.simulation:
+            stages[StageName.GRAPH] = f"the {self._expectation.precision} graph, simulated on the CPU"
+        if self._under_test and self._under_test.is_engine:
+            stages[StageName.ENGINE] = self._under_test.description
+            stages[StageName.REPEATS] = "the engine against itself, on the same input"
+            stages[StageName.ROWS] = "the engine against itself, with every row the same"
+            stages[StageName.PADDING] = "the engine against itself, with other values under the padding"
+        elif self._under_test:
+            stages[StageName.ONNX] = self._under_test.description
+        return stages
+
+    def run(self, cases: Cases) -> None:
+        """Add every case to the tallies."""
+        with progress.task("Comparing outputs", cases.count) as advance:
             for case in cases:
                 self._run_case(case)
                 advance(1)
 
     def _run_case(self, case: Case) -> None:
         try:
-            reference = self._source.run(case.feed)
+            reference = self._reference.run(case.feed)
         except InputError as error:
             if not case.optional:
                 raise
@@ -84,44 +101,64 @@ class Comparison:
         expected = {spec.name: reference[spec.name] for spec in self._signature.outputs}
         if any(array.dtype.kind == "f" and np.isnan(array).any() for array in expected.values()):
             self.reference_gave_nan = True
-        if self._pytorch:
-            self.stages["source"].add(case, self._pytorch(case.feed), expected)
-        if simulated := self._expectation.simulated:
-            self._compare("graph", case, reference, expected, simulated.run(case.feed))
-        if subject := self._subject:
-            actual = subject.run(case.feed)
-            self._compare("engine" if subject.is_engine else "onnx", case, reference, expected, actual)
-            if subject.is_engine:
-                self._check_against_itself(subject, case, expected, actual)
-        self.cases, self.samples = self.cases + 1, self.samples + (case.batch or 1)
 
-    def _compare(self, stage: str, case: Case, reference: Feed, expected: Feed, actual: Feed) -> None:
-        closeness, actual = self._expectation.limits.noise, dict(actual)
+        if self._pytorch:
+            self.stages[StageName.SOURCE].add(case, self._pytorch.run(case.feed), expected)
+        if simulation := self._expectation.simulation:
+            self._compare(StageName.GRAPH, case, reference, simulation.run(case.feed))
+        if self._under_test and self._under_test.is_engine:
+            actual = self._under_test.run(case.feed)
+            self._compare(StageName.ENGINE, case, reference, actual)
+            self._check_repeats(self._under_test, case, actual)
+            self._check_invariants(self._under_test, case, expected, actual)
+        elif self._under_test:
+            self._compare(StageName.ONNX, case, reference, self._under_test.run(case.feed))
+        self.cases += 1
+        self.samples += case.batch or 1
+
+    def _compare(self, stage: StageName, case: Case, reference: Feed, outputs: Feed) -> None:
+        """Add a run to a stage, without the differences that do not count."""
+        expected = {spec.name: reference[spec.name] for spec in self._signature.outputs}
+        actual = dict(outputs)
         for name, ranking in self._rankings.items():
             scores = reference[ranking.scores.name or ""]
-            actual[name] = ranking.forgive_ties(scores, expected[name], actual[name], closeness)
-        mask = self._signature.padding_mask
+            actual[name] = ranking.forgive_ties(
+                scores, expected[name], actual[name], self._expectation.tolerances.floor
+            )
         # Calibration leaves padding out, so 8-bit ranges do not cover what is computed there.
-        if mask and Precision(self._expectation.precision).is_quantized:
-            real = case.feed[mask.name] != 0
-            expected, actual = ({n: without_padding(a, real) for n, a in each.items()} for each in (expected, actual))
+        if self._signature.padding_mask and Precision(self._expectation.precision).is_quantized:
+            mask = case.feed[self._signature.padding_mask.name]
+            expected = {name: without_padding(array, mask) for name, array in expected.items()}
+            actual = {name: without_padding(array, mask) for name, array in actual.items()}
         self.stages[stage].add(case, expected, actual)
 
-    def _check_against_itself(self, subject: ModelUnderTest, case: Case, expected: Feed, first: Feed) -> None:
-        # An output that is NaN has failed already, and would only fail again here.
-        sound = {name: first[name] for name in expected if not np.isnan(first[name]).any()}
-        for number in range(2, _RUNS_PER_CASE + 1):
-            again = subject.run(case.feed)
-            if number == _RUNS_PER_CASE or not all(np.array_equal(again[name], sound[name]) for name in sound):
-                self.stages["repeats"].add(case, sound, again)
-        invariants = list(invariants_of(case, self._signature, self._seed)) if self._invariants_left else []
-        self._invariants_left -= bool(invariants)
+    def _check_repeats(self, engine: ModelUnderTest, case: Case, first_run: Feed) -> None:
+        # An output with NaN in it has failed already, and would only fail again here.
+        names = [spec.name for spec in self._signature.outputs if not np.isnan(first_run[spec.name]).any()]
+        expected = {name: first_run[name] for name in names}
+        for number in range(1, _REPEATS + 1):
+            again = engine.run(case.feed)
+            is_equal = all(np.array_equal(again[name], expected[name]) for name in names)
+            # Equal runs would only repeat the same zeros, so the last one stands for them all.
+            if not is_equal or number == _REPEATS:
+                self.stages[StageName.REPEATS].add(case, expected, again)
+
+    def _check_invariants(self, engine: ModelUnderTest, case: Case, expected: Feed, actual: Feed) -> None:
+        if not self._invariant_cases_left:
+            return
+        invariants = list(invariants_of(case, self._signature, self._seed))
+        if invariants:
+            self._invariant_cases_left -= 1
         for invariant in invariants:
-            feed = invariant.case.feed
             try:
-                reference = self._source.run(feed)
+                reference_after = self._reference.run(invariant.changed_feed)
             except InputError:
                 continue
-            held = invariant.held((expected, reference), (first, subject.run(feed)))
-            # The first case is kept as the evidence, since checking it again makes the changed one too.
-            self.stages[invariant.stage].add(Case(invariant.case.name, case.feed, case.batch), *held)
+            before, after = invariant.parts_to_compare(
+                reference_before=expected,
+                reference_after=reference_after,
+                engine_before=actual,
+                engine_after=engine.run(invariant.changed_feed),
+            )
+            # The unchanged inputs are kept as the evidence, since checking them again makes the changed ones too.
+            self.stages[invariant.stage].add(replace(case, name=f"{case.name}, {invariant.change}"), before, after)

@@ -1,25 +1,60 @@
 """What a check found."""
 
 from dataclasses import asdict, dataclass
+from enum import StrEnum
 from typing import Any
 
 from modelgym_cli.metrics.tensor_error import OutputResult
 
 
+class StageName(StrEnum):
+    """The comparisons that a check can make."""
+
+    SOURCE = "source"
+    """The ONNX file against PyTorch."""
+    GRAPH = "graph"
+    """The rewritten graph, simulated on the CPU, against the ONNX file."""
+    ENGINE = "engine"
+    """The engine against the ONNX file."""
+    ONNX = "onnx"
+    """A second ONNX file against the first."""
+    REPEATS = "repeats"
+    """The engine against itself, on the same input."""
+    ROWS = "rows"
+    """The engine against itself, with every row the same."""
+    PADDING = "padding"
+    """The engine against itself, with other values under the padding."""
+
+
+class Blame(StrEnum):
+    """Where a failure comes from."""
+
+    INPUTS = "inputs"
+    EXPORT = "export"
+    PRECISION = "precision"
+    ENGINE = "engine"
+    ONNX = "onnx"
+
+
 @dataclass(frozen=True)
 class StageResult:
-    name: str
-    """'source', 'graph', 'engine' ('onnx' for a second ONNX file), 'repeats', 'rows' or 'padding'."""
+    """The outcome of one comparison."""
+
+    name: StageName
+    """Which comparison it was."""
     description: str
+    """What was compared with what, in words."""
     outputs: tuple[OutputResult, ...]
+    """The outcome for each output."""
 
     @property
     def passed(self) -> bool:
         return all(output.passed for output in self.outputs)
 
     def to_json(self) -> dict[str, Any]:
+        """Return the stage as `mgym verify --json` prints it."""
         return {
-            "name": self.name,
+            "name": str(self.name),
             "description": self.description,
             "passed": self.passed,
             "outputs": [output.to_json() for output in self.outputs],
@@ -28,52 +63,71 @@ class StageResult:
 
 @dataclass(frozen=True)
 class Location:
-    """Where the results first part."""
+    """The first node at which the results diverge, and the nodes to keep in fp32."""
 
     node: str | None
+    """The node's name. It is None if none was found, and `remark` then says why."""
     op: str | None
+    """The node's operator."""
     trials: int
     """How many graphs were built or simulated."""
     hidden: bool = False
-    """Exposing tensors made the fault go away, so `node` is only near it."""
+    """Whether exposing tensors made the fault go away, so that `node` is only near it."""
     keep_fp32: tuple[str, ...] = ()
+    """The nodes to keep in fp32."""
     suggestion: str = ""
     """`keep_fp32` as flags for `mgym build`."""
     mends: bool = False
-    """The suggestion was tried, and the failing input then passed."""
+    """Whether the suggestion was tried, and fixed the failing input."""
     remark: str = ""
+    """Anything else that the user should know."""
 
 
 @dataclass(frozen=True)
 class VerifyResult:
+    """The outcome of a check. It is true only if every stage passed."""
+
     stages: tuple[StageResult, ...]
+    """The comparisons that were made, in order."""
     engine_ran: bool
+    """Whether an engine was run, and not only a graph on the CPU."""
     precision: str
+    """The precision whose tolerances applied."""
     cases: int
+    """How many different inputs were run."""
     samples: int
+    """How many samples those inputs held."""
     seed: int
-    blame: tuple[str, ...] = ()
-    """Where a failure comes from: 'inputs', 'export', 'precision', 'engine' or 'onnx'."""
+    """The seed for generated inputs."""
+    blame: tuple[Blame, ...] = ()
+    """Where the failures come from."""
     notes: tuple[str, ...] = ()
+    """What the user should know about the check itself."""
     location: Location | None = None
+    """What `locate` found."""
     saved_to: str | None = None
+    """The folder in which `save_failure` kept the failure."""
 
     @property
     def passed(self) -> bool:
         return all(stage.passed for stage in self.stages)
 
     def __bool__(self) -> bool:
-        """So that `assert verify(...)` cannot pass a wrong engine."""
+        """Return `passed`, so that `assert verify(...)` cannot let a wrong engine through."""
         return self.passed
 
     def to_json(self) -> dict[str, Any]:
+        """Return what `mgym verify --json` prints."""
         return {
             "passed": self.passed,
             "engine_ran": self.engine_ran,
             "stages": [stage.to_json() for stage in self.stages],
-            **{
-                key: getattr(self, key)
-                for key in ("precision", "cases", "samples", "seed", "blame", "notes", "saved_to")
-            },
-            "location": self.location and asdict(self.location),
+            "precision": self.precision,
+            "cases": self.cases,
+            "samples": self.samples,
+            "seed": self.seed,
+            "blame": tuple(str(cause) for cause in self.blame),
+            "notes": self.notes,
+            "saved_to": self.saved_to,
+            "location": asdict(self.location) if self.location else None,
         }

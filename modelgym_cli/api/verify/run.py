@@ -1,37 +1,26 @@
-"""`verify`: the source graph against the rewritten graph and the engine, on the same inputs."""
+"""`verify`, the public function: it reads its arguments, runs the check and writes the reports."""
 
 import math
 import os
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack
-from dataclasses import dataclass, field, replace
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from modelgym_cli.api.verify import artifacts
-from modelgym_cli.api.verify.cases import Case, data_cases, generated_cases, plan_cases
-from modelgym_cli.api.verify.comparison import Comparison
-from modelgym_cli.api.verify.expectation import Expectation, expectation_for
-from modelgym_cli.api.verify.locate import Locator, simulate
+from modelgym_cli.api.verify.artifacts import FAILURE_FILES, write_junit
+from modelgym_cli.api.verify.check import run_check
 from modelgym_cli.api.verify.report import write_verify_report
-from modelgym_cli.api.verify.results import Location, VerifyResult
-from modelgym_cli.api.verify.stages import Evidence, judge_stages
-from modelgym_cli.api.verify.tolerances import limits_for
-from modelgym_cli.api.verify.under_test import open_subject, rebuilder
-from modelgym_cli.errors import InputError, MgymError, require
+from modelgym_cli.api.verify.request import VerifyRequest
+from modelgym_cli.api.verify.results import VerifyResult
+from modelgym_cli.errors import InputError, MgymError
 from modelgym_cli.files.inputs import StrPath, read_head
 from modelgym_cli.files.outputs import check_outputs
-from modelgym_cli.formats.manifest import Manifest, manifest_path, read_manifest
-from modelgym_cli.graph.precision.summary import effective_precision
-from modelgym_cli.graph.source import Source
+from modelgym_cli.formats.manifest import manifest_path
 from modelgym_cli.metrics.tensor_error import Tolerance
 from modelgym_cli.settings.data import DataOptions, DataSource, data_files
+from modelgym_cli.settings.engine import EngineOptions
 from modelgym_cli.settings.precision import Precision, PrecisionSettings
 from modelgym_cli.settings.shapes import ShapeSettings
-from modelgym_cli.tensors.batching import engine_batch
-from modelgym_cli.tensors.feeds import Feed
-from modelgym_cli.tensors.profiles import Profile, resolve_within
-from modelgym_cli.tensors.runner import Runner, check_interface
+from modelgym_cli.tensors.runner import Runner
 
 
 def verify(
@@ -57,28 +46,46 @@ def verify(
     plugins: Sequence[StrPath] = (),
     allow_host_code: bool = False,
 ) -> VerifyResult:
-    """Compare every output with the source graph's in ONNX Runtime.
+    """Compare every output of an engine with the source graph's, which ONNX Runtime runs.
 
-    `against` is a Hub id, a model folder or a torch module, and adds PyTorch as the first stage.
-    A wrong engine gives a result that has not `passed`. One that cannot be run raises.
+    A wrong engine gives a result that is false. An engine that cannot be run raises an error.
+
+    Args:
+        model: The source ONNX file.
+        engine: An engine's path, a second ONNX file, or any `Runner`. The default is the engine beside the model.
+        no_engine: Check only the rewritten graph, simulated on the CPU.
+        atol: NumPy's absolute tolerance, which replaces the default tolerances.
+        rtol: NumPy's relative tolerance, which replaces the default tolerances.
+        data: Real samples, as a path or as an iterable of arrays by input name. The default is generated inputs.
+        data_options: How texts, images and audio in `data` become the model's inputs.
+        samples: The least number of samples to generate, or about how many to read from `data`.
+        seed: The seed for generated inputs.
+        precision: The precision to check for, where no manifest says it. The default is fp16.
+        shapes: Shape ranges to check in place of the engine's whole range.
+        against: A Hub id, a model folder or a PyTorch module, to compare the ONNX file with as well.
+        locate: On a failure, find the first node whose result is off.
+        save_failure: A folder for a failure's inputs and outputs, and for a script that repeats it.
+        junit: Where to write a JUnit report.
+        report: Where to write an HTML report.
+        sdk: 'tensorrt', 'rtx' or 'auto'. The default is MGYM_SDK, or else 'auto'.
+        device: The index of the GPU.
+        plugins: The plugin libraries that the engine needs.
+        allow_host_code: Let native code that the engine embeds run.
     """
     if precision is not None and not isinstance(precision, PrecisionSettings):
         precision = PrecisionSettings(Precision(precision))
-    engines = [Path(engine)] if isinstance(engine, str | os.PathLike) else []
-    inputs = [Path(model), *engines, *map(manifest_path, engines), *data_files(data)]
-    failure_files = [Path(save_failure, name) for name in artifacts.FAILURE_FILES] if save_failure else []
-    check_outputs([*failure_files, *(Path(each) for each in (junit, report) if each)], inputs)
-
-    def write_reports(outcome: VerifyResult | Exception) -> None:
-        if junit:
-            artifacts.write_junit(Path(junit), outcome)
-        if report:
-            write_verify_report(Path(report), outcome, " against ".join(map(str, [*engines, model])))
+    under_test = Path(engine) if isinstance(engine, str | os.PathLike) else engine
+    engine_files = [under_test] if isinstance(under_test, Path) else []
+    inputs = [Path(model), *engine_files, *map(manifest_path, engine_files), *data_files(data)]
+    check_outputs(_output_files(save_failure, junit, report), inputs)
+    title = " against ".join(map(str, [*engine_files, model]))
 
     try:
-        check = _Check(
+        if under_test is None and not no_engine:
+            under_test = _engine_beside(Path(model))
+        request = VerifyRequest(
             model=Path(model),
-            engine=_engine_beside(model) if engine is None and not no_engine else engine,
+            engine=under_test,
             no_engine=no_engine,
             tolerance=_tolerance(atol, rtol),
             data=data,
@@ -88,164 +95,54 @@ def verify(
             precision=precision,
             shapes=shapes or ShapeSettings(),
             against=against,
-            loading={"sdk": sdk, "device": device, "plugins": plugins, "allow_host_code": allow_host_code},
+            locate=locate,
+            save_failure=Path(save_failure) if save_failure else None,
+            engine_options=EngineOptions(
+                sdk=sdk, device=device, plugins=tuple(plugins), allow_host_code=allow_host_code
+            ),
         )
-        result = check.run(locate, Path(save_failure) if save_failure else None)
+        result = run_check(request)
     except MgymError as error:
-        write_reports(error)
+        # An earlier run's report must not stand for a check that could not run.
+        _write_reports(error, junit, report, title)
         raise
-    write_reports(result)
+    _write_reports(result, junit, report, title)
     return result
 
 
-@dataclass
-class _Check:
-    model: Path
-    engine: StrPath | Runner | None
-    no_engine: bool
-    tolerance: Tolerance | None
-    data: DataSource | None
-    data_options: DataOptions
-    samples: int | None
-    seed: int
-    precision: PrecisionSettings | None
-    shapes: ShapeSettings
-    against: Any
-    loading: dict[str, Any] = field(default_factory=dict)
+def _output_files(save_failure: StrPath | None, junit: StrPath | None, report: StrPath | None) -> list[Path]:
+    files = [Path(path) for path in (junit, report) if path]
+    if save_failure:
+        files += [Path(save_failure, name) for name in FAILURE_FILES]
+    return files
 
-    def run(self, locate: bool, failure_folder: Path | None) -> VerifyResult:
-        if self.seed < 0 or (self.samples is not None and self.samples < 1):
-            raise InputError("--seed cannot be negative, and --samples must be 1 or more.", "Change the value.")
-        source = Source.open(self.model)
-        with ExitStack() as cleanup:
-            subject = (
-                None if self.no_engine or self.engine is None else open_subject(self.engine, cleanup, **self.loading)
-            )
-            manifest = subject.manifest if subject else _manifest_of(self.engine)
-            if subject:
-                check_interface(source.signature, subject.runner, subject.description)
-            built_for = manifest.profiles if manifest else subject.runner.profiles if subject else ()
-            profiles = resolve_within(source.signature, self.shapes, built_for)
-            expectation = expectation_for(source, subject, manifest, self.precision, profiles[0], self.loading["sdk"])
-            source_limit = limits_for(effective_precision(source.model), tf32=False).loss
-            pytorch = self._pytorch(source)
-            comparison = Comparison(
-                source, expectation, subject, pytorch, self.tolerance, self.seed, bool(failure_folder)
-            )
-            comparison.run(*self._cases(source, profiles))
-        stages, blame = judge_stages(
-            comparison.stages, expectation.limits, source_limit, expectation.recipe is not None
-        )
-        if comparison.reference_gave_nan:
-            blame = ["inputs"]
-        result = VerifyResult(
-            tuple(stages),
-            engine_ran=subject is not None and subject.is_engine,
-            precision=expectation.precision,
-            cases=comparison.cases,
-            samples=comparison.samples,
-            seed=self.seed,
-            blame=tuple(blame),
-            notes=(*expectation.notes, *comparison.notes),
-        )
-        failures = [(stage.name, output) for stage in stages for output in stage.outputs if not output.passed]
-        if not failures:
-            return result
-        stage, output = failures[0]
-        evidence = comparison.stages[stage].evidence(output.name)
-        if failure_folder:
-            artifacts.save_failure(failure_folder, evidence, self._arguments())
-            result = replace(result, saved_to=str(failure_folder))
-        if locate:
-            limit = output.limit or expectation.limits.noise
-            cases = self._cases(source, profiles)[0] if self.data is None or data_files(self.data) else iter(())
-            result = replace(
-                result, location=self._locate(stage, output.name, limit, evidence, expectation, manifest, cases)
-            )
-        return result
 
-    def _pytorch(self, source: Source) -> Callable[[Feed], Feed] | None:
-        if self.against is None:
-            return None
-        require("torch", "export", "--against")
-        from modelgym_cli.export.original import pytorch_runner
-
-        return pytorch_runner(self.against, source)
-
-    def _cases(self, source: Source, profiles: Sequence[Profile]) -> tuple[Iterator[Case], int | None]:
-        signature = source.signature
-        if self.data is None:
-            planned = plan_cases(signature, profiles, self.samples)
-            return generated_cases(signature, planned, self.seed), len(planned)
-        reader = source.reader(self.data_options, profiles[0], engine_batch(signature, profiles[0]))
-        return data_cases(signature, reader.read(self.data, self.samples), profiles), None
-
-    def _locate(
-        self,
-        stage: str,
-        output: str,
-        limit: float,
-        evidence: Evidence,
-        expectation: Expectation,
-        manifest: Manifest | None,
-        cases: Iterator[Case],
-    ) -> Location:
-        if expectation.recipe is None or stage not in ("graph", "engine"):
-            return Location(
-                None,
-                None,
-                0,
-                remark="--locate needs a result that differs from the model's on every run, "
-                "from a graph or an engine that mgym made from this very file.",
-            )
-        if stage == "graph":
-            return Locator(expectation.recipe, simulate, evidence.case, output, limit).locate(cases, is_engine=False)
-        run = rebuilder(manifest, expectation.recipe.profile, expectation.recipe.settings.tf32, self.loading)
-        return Locator(expectation.recipe, run, evidence.case, output, limit).locate(cases, is_engine=True)
-
-    def _arguments(self) -> list[str]:
-        """The words after `mgym verify` that repeat this check from any folder, less the data."""
-        files = [self.model, *([Path(self.engine)] if isinstance(self.engine, str | os.PathLike) else [])]
-        words = [str(path.absolute()) for path in files]
-        words += ["--no-engine"] if self.no_engine else []
-        words += [f"--atol={self.tolerance.atol}", f"--rtol={self.tolerance.rtol}"] if self.tolerance else []
-        words += self.precision.to_flags() if self.precision else []
-        words += [f"--against={self.against}"] if isinstance(self.against, str | os.PathLike) else []
-        words += [f"--sdk={self.loading['sdk']}"] if self.loading["sdk"] else []
-        words += [f"--device={self.loading['device']}"] if self.loading["device"] else []
-        words += [f"--plugin={Path(path).absolute()}" for path in self.loading["plugins"]]
-        words += ["--allow-host-code"] if self.loading["allow_host_code"] else []
-        return words + self.shapes.to_flags()
+def _write_reports(
+    outcome: VerifyResult | Exception, junit: StrPath | None, report: StrPath | None, title: str
+) -> None:
+    if junit:
+        write_junit(Path(junit), outcome)
+    if report:
+        write_verify_report(Path(report), outcome, title)
 
 
 def _tolerance(atol: float | None, rtol: float | None) -> Tolerance | None:
     if atol is None and rtol is None:
         return None
-    # The one left unsaid takes NumPy's default.
-    tolerance = Tolerance(1e-8 if atol is None else atol, 1e-5 if rtol is None else rtol)
+    # The one that is not given takes NumPy's default.
+    tolerance = Tolerance(atol=1e-8 if atol is None else atol, rtol=1e-5 if rtol is None else rtol)
     if not all(math.isfinite(value) and value >= 0 for value in (tolerance.atol, tolerance.rtol)):
         raise InputError("--atol and --rtol must be finite and not negative.", "Such as --atol 1e-3.")
     return tolerance
 
 
-def _engine_beside(model: StrPath) -> Path:
-    read_head(Path(model), "model")
-    engine = Path(model).with_suffix(".engine")
+def _engine_beside(model: Path) -> Path:
+    # A missing model is the better thing to report.
+    read_head(model, "model")
+    engine = model.with_suffix(".engine")
     if not engine.exists():
         raise InputError(
             f"No engine was given, and there is no {engine}.",
             "Name the engine after the model, or add --no-engine to check only the rewritten graph.",
         )
     return engine
-
-
-def _manifest_of(engine: StrPath | Runner | None) -> Manifest | None:
-    if engine is None or isinstance(engine, Runner):
-        return None
-    read_head(Path(engine), "engine")
-    if manifest := read_manifest(Path(engine)):
-        return manifest
-    raise InputError(
-        f"{engine} has no manifest of its own, so --no-engine cannot tell which graph it came from.",
-        "Leave the engine out and give the precision flags, or drop --no-engine.",
-    )

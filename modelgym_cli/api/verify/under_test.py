@@ -1,98 +1,78 @@
-"""The thing under test: an engine, or a second ONNX file in its place."""
+"""Opens the model under test: an engine, a second ONNX file in its place, or the caller's own runner."""
 
-from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
-
-import onnx_ir as ir
 
 from modelgym_cli.cpu.model import CpuModel
-from modelgym_cli.errors import UnavailableError
-from modelgym_cli.files.inputs import StrPath, is_plan, read_head
+from modelgym_cli.errors import InputError, UnavailableError
+from modelgym_cli.files.inputs import is_plan, read_head
 from modelgym_cli.formats.manifest import Manifest, read_manifest
-from modelgym_cli.graph.analysis.signature import read_signature
 from modelgym_cli.graph.io.loading import load_model
-from modelgym_cli.graph.io.saving import temporary_onnx_file
 from modelgym_cli.graph.precision.summary import effective_precision
 from modelgym_cli.graph.repair.normalize import normalize
-from modelgym_cli.settings.builder import BuilderSettings
-from modelgym_cli.tensors.feeds import Feed
-from modelgym_cli.tensors.profiles import Profile
+from modelgym_cli.settings.engine import EngineOptions
+from modelgym_cli.tensors.feeds import Feed, cast_feed
 from modelgym_cli.tensors.runner import Runner
-from modelgym_cli.trt.builder.compiler import Compiler
-from modelgym_cli.trt.runtime.engine import Engine
-from modelgym_cli.trt.sdk import load_sdk
+from modelgym_cli.trt.runtime.engine import open_engine
+
+# The tag of `ir_version`, the field that an ONNX file starts with.
+_FIRST_BYTE_OF_ONNX = 0x08
 
 
-class _OnnxRunner:
-    profiles: tuple[Profile, ...] = ()
-
-    def __init__(self, path: Path) -> None:
-        model = load_model(path).model
-        normalize(model)
-        self.precision = effective_precision(model)
-        signature = read_signature(model)
-        self.inputs, self.outputs = signature.inputs, signature.outputs
-        self._model = CpuModel.rounded(model)
-
-    def run(self, inputs: Mapping[str, Any], *, poison_outputs: bool = False) -> Feed:
-        return self._model.run(dict(inputs))
-
-
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class ModelUnderTest:
+    """A runner, with what is known of how it was made."""
+
     runner: Runner
     description: str
+    """What messages call it."""
     manifest: Manifest | None = None
     onnx_precision: str | None = None
-    """Set for an ONNX file, whose types say what precision it has."""
+    """Set for a second ONNX file, whose own types say what precision it has."""
 
     @property
     def is_engine(self) -> bool:
         return self.onnx_precision is None
 
     def run(self, feed: Feed) -> Feed:
-        # An engine narrows float64, and one from TensorRT 8 narrows int64 as well.
-        narrowed = {spec.name: feed[spec.name].astype(spec.dtype, copy=False) for spec in self.runner.inputs}
-        return self.runner.run(narrowed, poison_outputs=True)
+        """Run on the source model's inputs, in such a way that an output left unwritten shows."""
+        return self.runner.run(cast_feed(feed, self.runner.inputs), poison_outputs=True)
 
 
-def open_subject(given: StrPath | Runner, cleanup: ExitStack, **engine_options: Any) -> ModelUnderTest:
-    if isinstance(given, Runner):
-        return ModelUnderTest(given, "the engine")
-    path = Path(given)
-    if read_head(path, "engine")[0] == 0x08 and not is_plan(path):
-        runner = _OnnxRunner(path)
-        return ModelUnderTest(runner, f"{path} on the CPU", onnx_precision=runner.precision)
-    manifest = read_manifest(path)
+def open_under_test(given: Path | Runner, options: EngineOptions, cleanup: ExitStack) -> ModelUnderTest:
+    """Load what the user gave in the engine's place. `cleanup` closes it."""
+    if not isinstance(given, Path):
+        return ModelUnderTest(runner=given, description="the engine")
+    if read_head(given, "engine")[0] == _FIRST_BYTE_OF_ONNX and not is_plan(given):
+        return _open_onnx_file(given)
+    manifest = read_manifest(given)
     try:
-        dla_core = manifest.settings.get("dla_core") if manifest else None
-        engine = cleanup.enter_context(Engine(path, dla_core=dla_core, **engine_options))
+        engine = cleanup.enter_context(open_engine(given, options, manifest))
     except UnavailableError as error:
         raise type(error)(
             f"The engine was not run. {error.message}",
             f"{error.hint} To check only the graph here, add --no-engine.",
         ) from error
-    return ModelUnderTest(engine, str(path), manifest)
+    return ModelUnderTest(runner=engine, description=str(given), manifest=manifest)
 
 
-def rebuilder(
-    manifest: Manifest | None, profile: Profile, tf32: bool, loading: Mapping[str, Any]
-) -> Callable[[ir.Model, Feed], Feed]:
-    """Builds a graph as the engine was built, and runs it once."""
-    settings = BuilderSettings.from_effective(manifest.settings if manifest else {}, loading["plugins"])
-    profiles = manifest.profiles if manifest else (profile,)
-    sdk = load_sdk(loading["sdk"], prefer=manifest.sdk["name"] if manifest else None)
+def _open_onnx_file(path: Path) -> ModelUnderTest:
+    model = load_model(path).model
+    normalize(model)
+    precision = effective_precision(model)
+    return ModelUnderTest(runner=CpuModel.rounded(model), description=f"{path} on the CPU", onnx_precision=precision)
 
-    def run(model: ir.Model, feed: Feed) -> Feed:
-        with (
-            Compiler(sdk, settings, tf32=tf32, device=loading["device"]) as compiler,
-            temporary_onnx_file(model) as path,
-        ):
-            plan = compiler.compile(path, read_signature(model).inputs, profiles, {})
-        with Engine(plan, **loading) as engine:
-            return ModelUnderTest(engine, "").run(feed)
 
-    return run
+def manifest_of(engine: Path | Runner | None) -> Manifest | None:
+    """Return the manifest of an engine that is not to be run, since only that says which graph it came from."""
+    if not isinstance(engine, Path):
+        return None
+    read_head(engine, "engine")
+    manifest = read_manifest(engine)
+    if manifest is None:
+        raise InputError(
+            f"{engine} has no manifest of its own, so --no-engine cannot tell which graph it came from.",
+            "Leave the engine out and give the precision flags, or drop --no-engine.",
+        )
+    return manifest

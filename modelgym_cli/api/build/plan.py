@@ -1,0 +1,105 @@
+"""Rewrites a model and compiles it, which gives a plan in memory and its manifest."""
+
+import logging
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from modelgym_cli.api.build.weakly_typed import prepare_weakly_typed
+from modelgym_cli.api.compile import compile_model
+from modelgym_cli.errors import listing
+from modelgym_cli.formats.manifest import Manifest, describe_plan
+from modelgym_cli.graph.analysis.signature import read_signature
+from modelgym_cli.graph.io.saving import save_model
+from modelgym_cli.graph.source import Source
+from modelgym_cli.rewriting.recipe import Recipe, RewrittenGraph
+from modelgym_cli.settings.build import BuildSpec
+from modelgym_cli.tensors.profiles import Profile, resolve_profiles
+from modelgym_cli.tensors.signature import Signature
+from modelgym_cli.trt.builder.compiler import Compiler
+from modelgym_cli.trt.sdk import load_sdk
+
+_log = logging.getLogger(__name__)
+
+
+def build_plan(
+    spec: BuildSpec, source: Source, *, source_hash: str = "", save_onnx: Path | None = None, logger: Any = None
+) -> tuple[memoryview, Manifest]:
+    """Return the plan and its manifest. `save_onnx` also saves the graph that TensorRT is given."""
+    profiles = resolve_profiles(source.signature, spec.shapes)
+    sdk = load_sdk(spec.sdk)
+    precision = spec.precision
+    if spec.builder.dla_core is not None:
+        # The speed rewrites suit a GPU, and would move layers off the DLA.
+        precision = replace(precision, optimize=False)
+    recipe = Recipe(settings=precision, profile=profiles[0], capabilities=sdk.capabilities)
+
+    # The compiler is opened first, so that a setting which it refuses costs no calibration.
+    with Compiler(sdk, spec.builder, tf32=precision.tf32, device=spec.device, logger=logger) as compiler:
+        compiler.check_target(precision.precision)
+        if compiler.is_weak:
+            graph, weak_typing = prepare_weakly_typed(source, recipe)
+        else:
+            graph, weak_typing = recipe.apply(source), None
+        if graph.report.effective != precision.precision:
+            compiler.check_target(graph.report.effective)
+        if save_onnx:
+            save_model(graph.model, save_onnx)
+        signature = read_signature(graph.model)
+        _log.info("Building with %s: %s", sdk, _settings_text(graph.report.effective, compiler.effective))
+        _log_tensors(signature, profiles)
+        _warn_of_sdk_faults(compiler, graph)
+        plan = compile_model(compiler, graph.model, profiles, weak_typing)
+
+    manifest = Manifest(
+        source={"path": str(source.files[0]), "sha256": source_hash},
+        engine=describe_plan(plan),
+        sdk=sdk.to_json(),
+        gpu=compiler.gpu.to_json() if compiler.gpu else None,
+        settings={**precision.to_json(), **compiler.effective},
+        inputs=signature.inputs,
+        outputs=signature.outputs,
+        profiles=tuple(profiles),
+        precision=graph.report,
+        measurements=graph.measurements,
+        forms=sdk.capabilities,
+        meta=spec.meta,
+    )
+    return plan, manifest
+
+
+def _warn_of_sdk_faults(compiler: Compiler, graph: RewrittenGraph) -> None:
+    caveat = None
+    if graph.report.quantization:
+        caveat = compiler.sdk.quantization_caveat(compiler.gpu)
+    elif graph.report.effective == "fp32" and any(node.op_type == "Conv" for node in graph.model.graph.all_nodes()):
+        caveat = compiler.sdk.fp32_convolution_caveat(compiler.gpu)
+    if caveat:
+        _log.warning("%s", caveat)
+
+
+def _settings_text(precision: str, effective: Mapping[str, Any]) -> str:
+    """Describe the builder's settings in a line. Switches that are off and empty lists are left to the manifest."""
+    parts = [f"precision={precision}"]
+    for name, value in effective.items():
+        if name == "no_effect" or value is False or value is None or value == []:
+            continue
+        if value is True:
+            parts.append(name)
+        elif isinstance(value, list):
+            parts.append(f"{name}={'+'.join(value)}")
+        else:
+            parts.append(f"{name}={value}")
+    return ", ".join(parts)
+
+
+def _log_tensors(signature: Signature, profiles: Iterable[Profile]) -> None:
+    for role, specs in (("Inputs", signature.inputs), ("Outputs", signature.outputs)):
+        _log.info("%s: %s", role, listing(f"{spec.name} {spec.dtype} {spec.shape_text()}" for spec in specs))
+    for index, profile in enumerate(profiles):
+        inputs_by_range: dict[str, list[str]] = {}
+        for name, bounds in profile.items():
+            inputs_by_range.setdefault(str(bounds), []).append(name)
+        for bounds_text, names in inputs_by_range.items():
+            _log.info("Profile %d: %s: %s", index, listing(names), bounds_text)

@@ -1,0 +1,106 @@
+"""The steps of a build that touch the user's files: check the outputs, skip or build, save, verify and delete."""
+
+import logging
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from modelgym_cli.api.build.fingerprint import fingerprint_of
+from modelgym_cli.api.build.plan import build_plan
+from modelgym_cli.api.build.results import BuildResult
+from modelgym_cli.api.verify.check import run_check
+from modelgym_cli.api.verify.request import VerifyRequest
+from modelgym_cli.api.verify.results import VerifyResult
+from modelgym_cli.errors import InputError, MgymError, UnavailableError
+from modelgym_cli.files.inputs import StrPath, sha256_of
+from modelgym_cli.files.outputs import check_outputs
+from modelgym_cli.formats.manifest import Manifest, manifest_path, read_manifest, save_engine
+from modelgym_cli.graph.io.loading import load_model
+from modelgym_cli.graph.source import Source
+from modelgym_cli.settings.build import BuildSpec
+
+_log = logging.getLogger(__name__)
+
+
+def build_engine(
+    spec: BuildSpec,
+    onnx_path: StrPath,
+    engine_path: StrPath | None = None,
+    *,
+    save_onnx: Path | None = None,
+    verify: bool = False,
+    delete_onnx: bool = False,
+    skip_unchanged: bool = False,
+    logger: Any = None,
+) -> BuildResult:
+    """Build an engine to `spec`, and save it with its manifest. `TensorRTBuilder.build` documents the arguments."""
+    source = Source.open(onnx_path)
+    engine = Path(onnx_path).with_suffix(".engine") if engine_path is None else Path(engine_path)
+    _check_outputs(spec, source, engine, save_onnx)
+    source_hash = sha256_of(source.files)
+    fingerprint = fingerprint_of(spec, source, source_hash)
+
+    manifest = _manifest_if_unchanged(engine, fingerprint, save_onnx) if skip_unchanged else None
+    skipped = manifest is not None
+    if manifest is None:
+        plan, manifest = build_plan(spec, source, source_hash=source_hash, save_onnx=save_onnx, logger=logger)
+        manifest = replace(manifest, fingerprint=fingerprint)
+        save_engine(engine, plan, manifest)
+        # The plan is as large as the weights, and verifying loads it again.
+        del plan
+
+    verification = _verify(spec, Path(onnx_path), engine) if verify else None
+    deleted: tuple[Path, ...] = ()
+    if delete_onnx and (verification is None or verification.passed):
+        deleted = _delete_model(source)
+    return BuildResult(engine, manifest, verification, deleted, skipped)
+
+
+def _check_outputs(spec: BuildSpec, source: Source, engine: Path, save_onnx: Path | None) -> None:
+    is_another_model = engine.suffix.lower() == ".onnx" and engine.exists() and not engine.samefile(source.files[0])
+    if is_another_model:
+        raise InputError(f"The engine would replace the model {engine}.", "Give -o a name such as model.engine.")
+    outputs = [engine, manifest_path(engine)]
+    if save_onnx:
+        outputs.append(save_onnx)
+    if spec.builder.timing_cache:
+        outputs.append(Path(spec.builder.timing_cache))
+    check_outputs(outputs, [*source.files, *spec.precision.files, *map(Path, spec.builder.plugin)])
+
+
+def _manifest_if_unchanged(engine: Path, fingerprint: str | None, save_onnx: Path | None) -> Manifest | None:
+    """Return the existing engine's manifest, if that engine was built from the same inputs."""
+    if save_onnx or fingerprint is None:
+        _log.warning("--skip-unchanged has no effect with --save-onnx, or with data that is not in files.")
+        return None
+    manifest = read_manifest(engine) if engine.is_file() else None
+    if manifest is not None and manifest.fingerprint == fingerprint:
+        return manifest
+    return None
+
+
+def _verify(spec: BuildSpec, model: Path, engine: Path) -> VerifyResult:
+    # Host code in the plan is safe here, since this process has just made it.
+    options = replace(spec.engine_options, allow_host_code=True)
+    try:
+        return run_check(VerifyRequest(model=model, engine=engine, engine_options=options))
+    except MgymError as error:
+        hint = error.hint
+        if isinstance(error, UnavailableError):
+            hint = f"Where it can run: mgym verify {model} {engine}"
+        raise type(error)(f"{engine} is written, but not verified. {error.message}", hint) from error
+
+
+def _delete_model(source: Source) -> tuple[Path, ...]:
+    """Delete the ONNX file and those of its weights files that no other model in the folder uses."""
+    model, *weights_files = source.files
+    shared: set[Path] = set()
+    if weights_files:
+        for other in set(model.parent.glob("*.onnx")) - {model}:
+            with suppress(InputError):
+                shared.update(load_model(other).files)
+    deleted = tuple(file for file in source.files if file not in shared)
+    for file in deleted:
+        file.unlink()
+    return deleted

@@ -1,0 +1,117 @@
+"""One check from start to end."""
+
+from collections.abc import Iterable, Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+
+from modelgym_cli.api.verify.artifacts import save_failure
+from modelgym_cli.api.verify.cases import Case, Cases
+from modelgym_cli.api.verify.comparison import Comparison
+from modelgym_cli.api.verify.expectation import Expectation, expectation_for
+from modelgym_cli.api.verify.locate import Failure, Locator, run_as_engine, simulate
+from modelgym_cli.api.verify.request import VerifyRequest
+from modelgym_cli.api.verify.results import Blame, Location, StageName, VerifyResult
+from modelgym_cli.api.verify.stages import judge_stages
+from modelgym_cli.api.verify.tolerances import tolerances_for
+from modelgym_cli.api.verify.under_test import ModelUnderTest, manifest_of, open_under_test
+from modelgym_cli.errors import require
+from modelgym_cli.formats.manifest import Manifest
+from modelgym_cli.graph.precision.summary import effective_precision
+from modelgym_cli.graph.source import Source
+from modelgym_cli.tensors.profiles import Profile, resolve_within
+from modelgym_cli.tensors.runner import Runner, check_interface
+
+_CANNOT_LOCATE = (
+    "--locate needs a result that differs from the model's on every run, "
+    "from a graph or an engine that mgym made from this very file."
+)
+
+
+def run_check(request: VerifyRequest) -> VerifyResult:
+    """Run every stage on every case and judge them. Then save or locate the first failure, if asked to."""
+    source = Source.open(request.model)
+    # The engine is closed before --locate builds others, which need its GPU memory.
+    with ExitStack() as cleanup:
+        if request.no_engine or request.engine is None:
+            under_test = None
+            manifest = manifest_of(request.engine)
+        else:
+            under_test = open_under_test(request.engine, request.engine_options, cleanup)
+            manifest = under_test.manifest
+            check_interface(source.signature, under_test.runner, under_test.description)
+        profiles = resolve_within(source.signature, request.shapes, _built_profiles(under_test, manifest))
+        expectation = expectation_for(request, source, under_test, manifest, profiles[0])
+        cases = Cases(request, source, profiles)
+        comparison = Comparison(request, source, expectation, under_test, _open_pytorch(request, source))
+        comparison.run(cases)
+
+    result = _judge(request, source, expectation, comparison)
+    if result.passed:
+        return result
+    stage, failure = _first_failure(result, comparison, expectation)
+    if request.save_failure:
+        save_failure(request.save_failure, comparison.stages[stage].evidence(failure.output), request.to_arguments())
+        result = replace(result, saved_to=str(request.save_failure))
+    if request.locate:
+        other_cases = cases if cases.can_repeat else ()
+        result = replace(result, location=_locate(request, source, expectation, manifest, stage, failure, other_cases))
+    return result
+
+
+def _built_profiles(under_test: ModelUnderTest | None, manifest: Manifest | None) -> Sequence[Profile]:
+    if manifest:
+        return manifest.profiles
+    return under_test.runner.profiles if under_test else ()
+
+
+def _open_pytorch(request: VerifyRequest, source: Source) -> Runner | None:
+    if request.against is None:
+        return None
+    require("torch", "export", "--against")
+    from modelgym_cli.export.original import pytorch_runner
+
+    return pytorch_runner(request.against, source)
+
+
+def _judge(request: VerifyRequest, source: Source, expectation: Expectation, comparison: Comparison) -> VerifyResult:
+    export_limit = tolerances_for(effective_precision(source.model), tf32=False).ceiling
+    stages, blame = judge_stages(comparison.stages, expectation, export_limit)
+    if comparison.reference_gave_nan:
+        blame = [Blame.INPUTS]
+    return VerifyResult(
+        stages=tuple(stages),
+        engine_ran=comparison.engine_ran,
+        precision=expectation.precision,
+        cases=comparison.cases,
+        samples=comparison.samples,
+        seed=request.seed,
+        blame=tuple(blame),
+        notes=(*expectation.notes, *comparison.notes),
+    )
+
+
+def _first_failure(result: VerifyResult, comparison: Comparison, expectation: Expectation) -> tuple[StageName, Failure]:
+    """Return the first stage that failed, and its first wrong output with the case on which that was worst."""
+    stage = next(stage for stage in result.stages if not stage.passed)
+    output = next(output for output in stage.outputs if not output.passed)
+    name = StageName(stage.name)
+    case = comparison.stages[name].evidence(output.name).case
+    return name, Failure(case=case, output=output.name, limit=output.limit or expectation.tolerances.floor)
+
+
+def _locate(
+    request: VerifyRequest,
+    source: Source,
+    expectation: Expectation,
+    manifest: Manifest | None,
+    stage: StageName,
+    failure: Failure,
+    other_cases: Iterable[Case],
+) -> Location:
+    recipe = expectation.recipe
+    if recipe is not None and stage == StageName.GRAPH:
+        return Locator(source, recipe, simulate, failure).locate_in_graph(other_cases)
+    if recipe is not None and stage == StageName.ENGINE:
+        run = run_as_engine(recipe, manifest, request.engine_options)
+        return Locator(source, recipe, run, failure).locate_in_engine()
+    return Location(node=None, op=None, trials=0, remark=_CANNOT_LOCATE)

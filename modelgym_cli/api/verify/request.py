@@ -1,0 +1,55 @@
+"""Everything that a user can ask of one check, as one value."""
+
+import os
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from modelgym_cli.errors import InputError
+from modelgym_cli.metrics.tensor_error import Tolerance
+from modelgym_cli.settings.data import DataOptions, DataSource
+from modelgym_cli.settings.engine import EngineOptions
+from modelgym_cli.settings.precision import PrecisionSettings
+from modelgym_cli.settings.shapes import ShapeSettings
+from modelgym_cli.tensors.runner import Runner
+
+
+@dataclass(frozen=True, kw_only=True)
+class VerifyRequest:
+    """The arguments of `verify`, which documents them, with their defaults filled in."""
+
+    model: Path
+    engine: Path | Runner | None
+    no_engine: bool = False
+    tolerance: Tolerance | None = None
+    data: DataSource | None = None
+    data_options: DataOptions = field(default_factory=DataOptions)
+    samples: int | None = None
+    seed: int = 0
+    precision: PrecisionSettings | None = None
+    shapes: ShapeSettings = field(default_factory=ShapeSettings)
+    against: Any = None
+    locate: bool = False
+    save_failure: Path | None = None
+    engine_options: EngineOptions = field(default_factory=EngineOptions)
+
+    def __post_init__(self) -> None:
+        if self.seed < 0:
+            raise InputError(f"--seed is {self.seed}.", "Give 0 or more.")
+        if self.samples is not None and self.samples < 1:
+            raise InputError(f"--samples is {self.samples}.", "Give 1 or more.")
+
+    def to_arguments(self) -> list[str]:
+        """Return the words after `mgym verify` that repeat this check from any folder, without its data."""
+        words = [str(self.model.absolute())]
+        if isinstance(self.engine, Path):
+            words.append(str(self.engine.absolute()))
+        if self.no_engine:
+            words.append("--no-engine")
+        if self.tolerance:
+            words += [f"--atol={self.tolerance.atol}", f"--rtol={self.tolerance.rtol}"]
+        if self.precision:
+            words += self.precision.to_flags()
+        if isinstance(self.against, str | os.PathLike):
+            words.append(f"--against={self.against}")
+        return words + self.engine_options.to_flags() + self.shapes.to_flags()

@@ -1,0 +1,43 @@
+"""Narrows float64, and refuses the other types that TensorRT lacks."""
+
+from typing import NoReturn
+
+import onnx_ir as ir
+
+from modelgym_cli.errors import InputError, listing
+from modelgym_cli.graph.editing import all_values
+from modelgym_cli.graph.precision.retype import to_fp32
+
+_UNSUPPORTED_ANYWHERE = (ir.DataType.STRING, ir.DataType.COMPLEX64, ir.DataType.COMPLEX128)
+_UNSUPPORTED_AS_IO = (ir.DataType.INT16, ir.DataType.UINT16, ir.DataType.UINT32, ir.DataType.UINT64)
+
+
+def refuse_unsupported_tensors(model: ir.Model) -> None:
+    """Raise an error that names the first tensor which no engine could have."""
+    for value in all_values(model):
+        if value.dtype in _UNSUPPORTED_ANYWHERE:
+            _refuse_type(value, "Move that step (a tokenizer, say) out of the model and export it again.")
+    for value in [*model.graph.inputs, *model.graph.outputs]:
+        if value.dtype in _UNSUPPORTED_AS_IO:
+            _refuse_type(value, "Make it int32 or int64 in the model.")
+        if value.is_graph_input() and value.is_graph_output():
+            raise InputError(
+                f"'{value.name}' is both an input and an output, and an engine cannot have two tensors of one name.",
+                "Drop that output, or pass it through an Identity node with a name of its own.",
+            )
+
+
+def _refuse_type(value: ir.Value, hint: str) -> NoReturn:
+    raise InputError(f"The tensor '{value.name}' is of type {str(value.dtype).lower()}, which TensorRT lacks.", hint)
+
+
+def narrow_float64(model: ir.Model) -> list[str]:
+    """Make every float64 tensor float32, and return a note for the user if there were any."""
+    changed = to_fp32(model, {ir.DataType.DOUBLE})
+    if not changed:
+        return []
+    note = f"TensorRT has no float64, so {len(changed)} such tensors are now float32"
+    interface = {*model.graph.inputs, *model.graph.outputs}
+    if names := [value.name for value in changed if value in interface]:
+        note += f", among them the engine's {listing(names)}"
+    return [f"{note}."]

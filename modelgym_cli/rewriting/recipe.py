@@ -1,0 +1,57 @@
+"""A rewrite as a value, so that `verify` and `tune` can make the very graph that `build` made."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Self
+
+import onnx_ir as ir
+
+from modelgym_cli.formats.manifest import Manifest
+from modelgym_cli.formats.rewrite_report import Measurements, PrecisionReport, SdkCapabilities
+from modelgym_cli.graph.source import Source
+from modelgym_cli.rewriting.pipeline import rewrite
+from modelgym_cli.settings.precision import PrecisionSettings
+from modelgym_cli.tensors.profiles import Profile
+
+
+@dataclass(frozen=True, kw_only=True)
+class RewrittenGraph:
+    """The graph that TensorRT is given, with the account of how it was made."""
+
+    model: ir.Model
+    report: PrecisionReport
+    measurements: Measurements
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recipe:
+    """Everything that decides what becomes of a source graph."""
+
+    settings: PrecisionSettings
+    profile: Profile | None = None
+    """The shapes that samples are fitted to, and at which MACs are counted."""
+    capabilities: SdkCapabilities = field(default_factory=SdkCapabilities)
+    measurements: Measurements | None = None
+    """What an earlier rewrite took from its table and data. With these, neither is read again."""
+
+    @classmethod
+    def from_manifest(cls, manifest: Manifest, profile: Profile) -> Self:
+        """Return the recipe of the graph that an engine was built from."""
+        return cls(
+            settings=PrecisionSettings.from_json(manifest.settings),
+            profile=profile,
+            capabilities=manifest.forms,
+            measurements=manifest.measurements,
+        )
+
+    def keeping_fp32(self, globs: Sequence[str]) -> Self:
+        """Return this recipe with more nodes kept in fp32."""
+        return replace(self, settings=replace(self.settings, keep_fp32=(*self.settings.keep_fp32, *globs)))
+
+    def apply(self, source: Source) -> RewrittenGraph:
+        """Rewrite a clone of the source, which itself stays as it is."""
+        clone = source.clone()
+        report, measurements = rewrite(
+            clone, self.settings, profile=self.profile, forms=self.capabilities, measured=self.measurements
+        )
+        return RewrittenGraph(model=clone.model, report=report, measurements=measurements)
