@@ -1,4 +1,7 @@
-"""From a Hugging Face or PyTorch model to a TensorRT engine that is proven right."""
+"""From a Hugging Face or PyTorch model to a TensorRT engine that is proven right.
+
+The names in `__all__` are the public API. Every other module and name may change between releases.
+"""
 
 import importlib
 from typing import TYPE_CHECKING, Any
@@ -12,6 +15,7 @@ from modelgym_cli.errors import (
     ToolError,
     UnavailableError,
 )
+from modelgym_cli.progress import Reporter, reporting_to
 from modelgym_cli.settings.builder import BuilderSettings
 from modelgym_cli.settings.data import DataOptions
 from modelgym_cli.settings.precision import CalibrationMethod, Precision, PrecisionSettings
@@ -19,53 +23,109 @@ from modelgym_cli.settings.shapes import AxisRange, ShapeProfile, ShapeSettings
 from modelgym_cli.version import __version__
 
 if TYPE_CHECKING:
-    from modelgym_cli.api.bench.results import read_benchmark
+    from modelgym_cli.api.bench.results import BenchResult, Latency, Timing, read_benchmark
     from modelgym_cli.api.bench.run import bench
-    from modelgym_cli.api.build import TensorRTBuilder
-    from modelgym_cli.api.calibrate import calibrate
-    from modelgym_cli.api.doctor import diagnose
-    from modelgym_cli.api.export import OnnxExporter
+    from modelgym_cli.api.build import BuildResult, TensorRTBuilder
+    from modelgym_cli.api.calibrate import CalibrationResult, calibrate
+    from modelgym_cli.api.doctor import Diagnosis, diagnose
+    from modelgym_cli.api.export import ExportResult, OnnxExporter
+    from modelgym_cli.api.inspect.engines import EngineInfo
+    from modelgym_cli.api.inspect.models import OnnxInfo
     from modelgym_cli.api.inspect.run import inspect_file
-    from modelgym_cli.api.package import package
+    from modelgym_cli.api.inspect.tables import TableInfo
+    from modelgym_cli.api.package import PackageResult, package
+    from modelgym_cli.api.verify.results import Location, StageResult, VerifyResult
     from modelgym_cli.api.verify.run import verify
+    from modelgym_cli.formats.manifest import Manifest
+    from modelgym_cli.formats.rewrite_report import PrecisionReport
     from modelgym_cli.formats.tables.reading import read_table
+    from modelgym_cli.formats.tables.table import Table
+    from modelgym_cli.metrics.tensor_error import OutputResult
+    from modelgym_cli.tensors.runner import Runner
+    from modelgym_cli.tensors.signature import TensorSpec
     from modelgym_cli.trt.runtime.engine import Engine
+    from modelgym_cli.tuning.results import Candidate, TuneResult
     from modelgym_cli.tuning.run import tune
 
-# Loaded on first use, so that `mgym --help` does not wait for NumPy and ONNX.
+# These are loaded on first use, so that `mgym --help` does not wait for NumPy and ONNX.
 _LAZY = {
+    "BenchResult": "api.bench.results",
+    "BuildResult": "api.build",
+    "CalibrationResult": "api.calibrate",
+    "Candidate": "tuning.results",
+    "Diagnosis": "api.doctor",
     "Engine": "trt.runtime.engine",
+    "EngineInfo": "api.inspect.engines",
+    "ExportResult": "api.export",
+    "Latency": "api.bench.results",
+    "Location": "api.verify.results",
+    "Manifest": "formats.manifest",
     "OnnxExporter": "api.export",
+    "OnnxInfo": "api.inspect.models",
+    "OutputResult": "metrics.tensor_error",
+    "PackageResult": "api.package",
+    "PrecisionReport": "formats.rewrite_report",
+    "Runner": "tensors.runner",
+    "StageResult": "api.verify.results",
+    "Table": "formats.tables.table",
+    "TableInfo": "api.inspect.tables",
     "TensorRTBuilder": "api.build",
+    "TensorSpec": "tensors.signature",
+    "Timing": "api.bench.results",
+    "TuneResult": "tuning.results",
+    "VerifyResult": "api.verify.results",
     "bench": "api.bench.run",
-    "read_benchmark": "api.bench.results",
-    "package": "api.package",
-    "tune": "tuning.run",
     "calibrate": "api.calibrate",
-    "read_table": "formats.tables.reading",
     "diagnose": "api.doctor",
     "inspect_file": "api.inspect.run",
+    "package": "api.package",
+    "read_benchmark": "api.bench.results",
+    "read_table": "formats.tables.reading",
+    "tune": "tuning.run",
     "verify": "api.verify.run",
 }
 
 __all__ = [
     "AxisRange",
+    "BenchResult",
+    "BuildResult",
     "BuilderSettings",
     "CalibrationMethod",
+    "CalibrationResult",
+    "Candidate",
     "CheckFailedError",
     "DataOptions",
+    "Diagnosis",
     "Engine",
+    "EngineInfo",
+    "ExportResult",
     "InputError",
+    "Latency",
+    "Location",
+    "Manifest",
     "MgymError",
     "MissingDependencyError",
     "OnnxExporter",
+    "OnnxInfo",
+    "OutputResult",
+    "PackageResult",
     "Precision",
+    "PrecisionReport",
     "PrecisionSettings",
+    "Reporter",
+    "Runner",
     "ShapeProfile",
     "ShapeSettings",
+    "StageResult",
+    "Table",
+    "TableInfo",
     "TensorRTBuilder",
+    "TensorSpec",
+    "Timing",
     "ToolError",
+    "TuneResult",
     "UnavailableError",
+    "VerifyResult",
     "__version__",
     "bench",
     "calibrate",
@@ -74,6 +134,7 @@ __all__ = [
     "package",
     "read_benchmark",
     "read_table",
+    "reporting_to",
     "tune",
     "verify",
 ]

@@ -20,19 +20,24 @@ from modelgym_cli.settings.shapes import ShapeSettings
 
 @dataclass(frozen=True)
 class CalibrationResult:
-    """It can stand wherever the table's path can."""
+    """A finished calibration. It is accepted wherever the table's path is."""
 
     output: Path
+    """The table's file."""
     table: Table
+    """The scales that were written."""
     method: CalibrationMethod
+    """How each tensor's range was chosen."""
     samples: int
+    """How many samples were measured."""
     left_out: dict[str, float]
-    """Tensors given a scale of 0 because rounding them hurts, each with the output error that it causes."""
+    """The tensors given a scale of 0 because rounding them hurts, each with the output error that it causes."""
 
     def __fspath__(self) -> str:
         return str(self.output)
 
     def to_json(self) -> dict[str, Any]:
+        """Return what `mgym calibrate --json` prints."""
         return {
             "output": str(self.output),
             "method": self.method.value,
@@ -53,9 +58,18 @@ def calibrate(
     data_options: DataOptions | None = None,
     shapes: ShapeSettings | None = None,
 ) -> CalibrationResult:
-    """Measure activation ranges, and write them to `output`, by default MODEL.cache.
+    """Measure activation ranges, and write them as a TensorRT calibration cache.
 
-    A tensor that 8 bits would hurt gets a scale of 0, which keeps it in float, unless `all_tensors` is set.
+    Args:
+        model: The fp32 ONNX file.
+        data: Samples like those it will be given, as a path or as an iterable of arrays by input name.
+        output: Where to write the table. The default is the model's path with the suffix `.cache`.
+        method: 'mse', 'minmax', 'percentile' or 'entropy'.
+        samples: Stop after about this many samples.
+        all_tensors: Give a range even to a tensor that 8 bits would hurt. By default such a tensor gets a scale of 0,
+            which keeps it in float.
+        data_options: How texts, images and audio in `data` become the model's inputs.
+        shapes: The sizes that texts and images are fitted to.
     """
     method = CalibrationMethod(method)
     if samples is not None and samples < 1:
@@ -66,13 +80,13 @@ def calibrate(
     feeds = source.reader(data_options or DataOptions(), shapes).read(data, samples)
     graph = source.model
     normalize(graph)
-    products = quantizable_layers(graph)
-    if not products or any(node.op_type in QDQ for node in graph.graph.all_nodes()):
+    layers = quantizable_layers(graph)
+    if not layers or any(node.op_type in QDQ for node in graph.graph.all_nodes()):
         raise InputError(
             f"{model} is already quantized, or has no fp32 Conv, Gemm or MatMul weights.", "Calibrate the fp32 model."
         )
     table, left_out, runs = measure_table(
-        graph, source.signature, feeds, products, method, skip_sensitive=not all_tensors
+        graph, source.signature, feeds, layers, method, skip_sensitive=not all_tensors
     )
     with atomic_write(path) as file:
         file.write(table.to_cache())

@@ -123,7 +123,7 @@ class _OldModule(ModuleType):
     """Looks each name up at its present home."""
 
     def __getattr__(self, name: str) -> Any:
-        old_path = self.__name__.removeprefix(f"{_PACKAGE}.")
+        old_path = _relative(self.__name__)
         if name == "__all__":
             return _public_names(old_path)
         if f"{old_path}.{name}" in MOVED:
@@ -131,6 +131,10 @@ class _OldModule(ModuleType):
         target = MOVED.get(f"{old_path}:{name}", f"{MOVED[old_path]}:{name}")
         new_path, new_name = target.split(":")
         return getattr(_import(new_path), new_name)
+
+
+def _relative(module_name: str) -> str:
+    return module_name.removeprefix(f"{_PACKAGE}.")
 
 
 def _import(path: str) -> ModuleType:
@@ -158,7 +162,7 @@ class _OldModuleImporter:
         return _OldModule(spec.name)
 
     def exec_module(self, module: ModuleType) -> None:
-        """Do nothing, since an old module has no code of its own."""
+        module.__doc__ = _import(MOVED[_relative(module.__name__)]).__doc__
 
 
 def install() -> None:

@@ -1,4 +1,4 @@
-"""A model file opened for work, with what its export recorded."""
+"""Opens the user's ONNX file, and finds the means to read samples for it."""
 
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -11,6 +11,7 @@ from modelgym_cli.data.samples import SampleReader
 from modelgym_cli.files.inputs import StrPath
 from modelgym_cli.formats.export_metadata import ExportMetadata
 from modelgym_cli.graph.analysis.signature import read_signature
+from modelgym_cli.graph.cloning import clone_model
 from modelgym_cli.graph.io.loading import load_model
 from modelgym_cli.graph.repair.normalize import normalize
 from modelgym_cli.settings.data import DataOptions
@@ -22,14 +23,17 @@ from modelgym_cli.tensors.signature import Signature
 
 @dataclass(frozen=True)
 class Source:
+    """The user's model, as its file has it."""
+
     model: ir.Model
     files: tuple[Path, ...]
     """The ONNX file, then any external weights files."""
     signature: Signature
-    """As the file has it, before any rewrite."""
+    """The inputs and outputs before any rewrite."""
 
     @classmethod
     def open(cls, path: StrPath) -> Self:
+        """Read the graph, and leave the weights on disk."""
         loaded = load_model(path)
         try:
             return cls(loaded.model, loaded.files, read_signature(loaded.model))
@@ -40,18 +44,26 @@ class Source:
 
     def clone(self) -> Self:
         """Return a copy that can be rewritten while this one stays as it is. The two share their lazy weights."""
-        return replace(self, model=self.model.clone())
+        try:
+            return replace(self, model=clone_model(self.model))
+        except (RuntimeError, ValueError):
+            # Cloning needs each tensor to be made before it is read. This sorts the nodes, or says what is invalid.
+            normalize(self.model)
+            return replace(self, model=clone_model(self.model))
 
     def processor(self, options: DataOptions) -> Processor:
+        """Return the tokenizer or image processor that the options name, or else the one that `export` saved."""
         recorded = ExportMetadata.from_properties(self.model.metadata_props)
         return Processor.locate(options.processor, self.files[0], recorded.processor if recorded else None)
 
     def reader(
         self, options: DataOptions, fit: Profile | ShapeSettings | None = None, batch: AxisRange = CPU_BATCH
     ) -> SampleReader:
-        """`fit` gives the sizes that text and images are fitted to."""
+        """Return a reader that turns samples into batches of `batch` rows, with texts and images sized to `fit`."""
         if fit is None or isinstance(fit, ShapeSettings):
             ranges = known_ranges(self.signature, fit or ShapeSettings())
         else:
             ranges = axis_ranges(self.signature.inputs, fit)
-        return SampleReader(self.signature, self.processor(options), options, ranges, batch)
+        return SampleReader(
+            signature=self.signature, processor=self.processor(options), options=options, ranges=ranges, batch=batch
+        )

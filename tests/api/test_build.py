@@ -96,7 +96,8 @@ def test_keywords_and_the_callers_logger(caplog):
     caplog.set_level(logging.DEBUG, "mine")
     builder = TensorRTBuilder(max_batch=2, max_aux_streams=1, meta={"frames": 8}, logger=logging.getLogger("mine"))
     manifest = builder.build("m.onnx").manifest
-    assert (manifest.profiles[0]["x"].max, manifest.settings["max_aux_streams"]) == ((2, 64), 1)
+    assert manifest.profiles[0]["x"].max == (2, 64)
+    assert manifest.settings["max_aux_streams"] == 1
     assert manifest.meta == {"frames": "8"}
     assert "mine" in {record.name for record in caplog.records}
     with pytest.raises(InputError, match="Did you mean 'sparse_weights'"):

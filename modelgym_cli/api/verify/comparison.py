@@ -49,7 +49,7 @@ class Comparison:
         self._invariant_cases_left = _CASES_WITH_INVARIANTS
 
         # The reference also gives the scores behind each ranking, which show whether two indices are tied.
-        model = source.model.clone()
+        model = source.clone().model
         self._rankings = find_rankings(model)
         with exposed(model, (ranking.scores for ranking in self._rankings.values())):
             self._reference = CpuModel.exact(model)
@@ -120,11 +120,10 @@ class Comparison:
         """Add a run to a stage, without the differences that do not count."""
         expected = {spec.name: reference[spec.name] for spec in self._signature.outputs}
         actual = dict(outputs)
+        tolerance = self._expectation.tolerances.floor
         for name, ranking in self._rankings.items():
             scores = reference[ranking.scores.name or ""]
-            actual[name] = ranking.forgive_ties(
-                scores, expected[name], actual[name], self._expectation.tolerances.floor
-            )
+            actual[name] = ranking.forgive_ties(scores, expected[name], actual[name], tolerance)
         # Calibration leaves padding out, so 8-bit ranges do not cover what is computed there.
         if self._signature.padding_mask and Precision(self._expectation.precision).is_quantized:
             mask = case.feed[self._signature.padding_mask.name]

@@ -19,6 +19,7 @@ from modelgym_cli.errors import MgymError
 from modelgym_cli.formats.manifest import Manifest
 from modelgym_cli.formats.rewrite_report import Measurements
 from modelgym_cli.graph.analysis.magnitudes import is_float
+from modelgym_cli.graph.cloning import clone_model
 from modelgym_cli.graph.precision.masks import MASK_MAGNITUDE
 from modelgym_cli.graph.repair.normalize import normalize
 from modelgym_cli.graph.source import Source
@@ -96,7 +97,7 @@ class Locator:
         self._run = run
         self._failure = failure
         self._trials = 0
-        self._reference = source.model.clone()
+        self._reference = source.clone().model
         normalize(self._reference)
         self._rewritten = recipe.apply(source)
         self._live = _LiveTensors(self._reference, _tensors_by_name(self._rewritten.model))
@@ -222,7 +223,7 @@ def _tensors_by_name(model: ir.Model) -> dict[str, ir.Value]:
 
 
 def _clone_with_outputs(model: ir.Model, names: Sequence[str]) -> ir.Model:
-    clone = model.clone()
+    clone = clone_model(model)
     tensors = _tensors_by_name(clone)
     clone.graph.outputs.extend([tensors[name] for name in names if not tensors[name].is_graph_output()])
     return clone

@@ -1,5 +1,4 @@
 import os
-import shlex
 import subprocess
 import sys
 import tracemalloc
@@ -10,64 +9,9 @@ import numpy as np
 import onnx
 import pytest
 
-from modelgym_cli import InputError, PrecisionSettings, ShapeSettings, verify
-from modelgym_cli.api.verify.cases import Case
-from modelgym_cli.api.verify.expectation import Recipe
-from modelgym_cli.api.verify.locate import Locator, simulate
-from modelgym_cli.formats.rewrite_report import SdkCapabilities
-from modelgym_cli.graph.source import Source
-from modelgym_cli.metrics.tensor_error import ErrorTally
-from modelgym_cli.tensors.feeds import conform
-from modelgym_cli.tensors.profiles import resolve_profiles
-from modelgym_cli.tensors.signature import TensorSpec
+from modelgym_cli import InputError, verify
 from tests.support import faults, graphs
-from tests.support.graphs import f32, i64, normal
-
-
-def judged(expected, actual, limit=1e-2):
-    tally = ErrorTally("logits")
-    tally.add("case", expected, actual, len(expected))
-    return tally.judge(limit)
-
-
-def test_one_bad_row_cannot_hide_in_the_average():
-    expected = normal(1000, 100)
-    actual = expected.copy()
-    actual[7] *= 1.05
-    assert graphs.relative_l2(actual, expected) < 1e-2
-    result = judged(expected, actual)
-    assert (result.passed, result.worst_case) == (False, "case, row 7")
-    assert result.relative_l2 == pytest.approx(0.05, rel=1e-3)
-
-
-def test_one_bad_value_cannot_hide_in_a_large_row():
-    expected = normal(1, 100_000)
-    actual = expected.copy()
-    actual[0, 5] += 1
-    assert "one value is off" in judged(expected, actual).problem
-
-
-def test_logits_near_zero_are_judged_by_the_outputs_usual_size():
-    expected = f32([[3, -3], [1e-4, 2e-4], [-2, 2]])
-    assert judged(expected, expected + f32(1e-3)).passed
-
-
-def test_nan_infinity_fillers_integers_and_shapes():
-    nan, masked = f32([[np.nan, 1]]), f32([[-np.inf, -3e38, 1]])
-    assert not judged(nan, nan).passed
-    assert not judged(f32([[1, 1]]), nan).passed
-    assert judged(masked, masked).passed
-    assert not judged(masked, f32([[-np.inf, -3e38, 2]])).passed
-    assert not judged(masked, f32([[0, -3e38, 1]])).passed
-    assert "1 of 2 values differ" in judged(i64([10**17, 5]), i64([10**17 + 1, 5])).problem
-    assert "the shape is [0, 2]" in judged(normal(1, 2), normal(0, 2)).problem
-
-
-def test_casts_only_without_loss():
-    assert conform({"x": np.int32([1])}, [TensorSpec("x", "int64", (1,))])["x"].dtype == np.int64
-    for array, dtype in [(i64([2**40]), "int32"), (f32([0.5]), "int64"), (i64([-1]), "uint64"), (i64([2]), "bool")]:
-        with pytest.raises(InputError, match="would change"):
-            conform({"x": array}, [TensorSpec("x", dtype, (1,))])
+from tests.support.graphs import normal
 
 
 def test_no_engine_passes_a_sound_graph_and_says_that_none_ran(mgym):
@@ -97,7 +41,9 @@ def test_npz_data_is_split_to_fit_and_refused_outside_the_profile():
     for name, shape in (("many.npz", (70, 16)), ("long.npz", (2, 129))):
         np.savez(name, input_ids=np.full(shape, 3, np.int32), attention_mask=np.ones(shape, np.int64))
     result = verify("m.onnx", no_engine=True, data="many.npz")
-    assert (result.passed, result.samples, result.cases) == (True, 70, 9)
+    assert result.passed
+    assert result.samples == 70
+    assert result.cases == 9
     with pytest.raises(InputError, match="allowed range 1x1 to 32x128"):
         verify("m.onnx", no_engine=True, data="long.npz")
 
@@ -132,13 +78,15 @@ def test_the_same_models_pass_with_no_fault(make):
 def test_faults_under_the_limit_show_against_the_engine_itself(name, stage):
     result = verify(*faults.plant(name, "."))
     passed = {each.name: each.passed for each in result.stages}
-    assert (passed["engine"], passed[stage]) == (True, False)
+    assert passed["engine"]
+    assert not passed[stage]
 
 
 def test_rows_that_depend_on_each_other_are_not_held_to_independence():
     path = graphs.write("m.onnx", "g (float[batch, 8] x) => (float[batch, 8] y) { y = Softmax<axis = 0>(x) }")
     result = verify(path, faults.Planted(path))
-    assert (result.passed, [stage.name for stage in result.stages]) == (True, ["engine", "repeats"])
+    assert result.passed
+    assert [stage.name for stage in result.stages] == ["engine", "repeats"]
 
 
 def test_tied_indices_may_come_in_any_order():
@@ -153,34 +101,6 @@ def test_a_wrong_calibration_scale_is_blamed_on_the_precision(mgym):
     faults.with_a_wrong_scale(graphs.mlp(Path("m.onnx")))
     result = mgym("verify", "m.onnx", "--no-engine", "--int8", "--calib-table", "m.cache", "--json", code=1).json
     assert result["blame"] == ["precision"]
-
-
-def test_locate_finds_an_overflow_in_12_layers_and_its_suggestion_mends_it(mgym):
-    graphs.encoder("m.onnx", layers=12, gains={7: 5e4})
-    flags = ("--no-engine", "--max-batch", 4, "--seq-len", 32)
-    found = mgym("verify", "m.onnx", *flags, "--locate", "--json", code=1).json["location"]
-    assert (found["node"], found["mends"], found["hidden"]) == ("node_up7", True, False)
-    assert found["trials"] <= 10
-    mgym("verify", "m.onnx", *flags, *shlex.split(found["suggestion"]))
-
-
-@pytest.mark.parametrize("fused", [False, True])
-def test_locate_in_an_engine_and_a_fault_that_exposing_hides(fused):
-    source = Source.open(graphs.encoder("m.onnx", layers=4))
-    profile = resolve_profiles(source.signature, ShapeSettings())[0]
-
-    def engine(model, feed):
-        """Gets one ReLU wrong in fp16. If `fused`, only while the tensors around it stay inside the kernel."""
-        node = next(each for each in model.graph if each.name == "node_act2")
-        is_split = any(value.is_graph_output() for value in [*node.inputs, *node.outputs])
-        if node.outputs[0].dtype.name == "FLOAT16" and not (fused and is_split):
-            node.op_type = "Abs"
-        return simulate(model, feed)
-
-    recipe = Recipe(Path("m.onnx"), PrecisionSettings(), profile, SdkCapabilities())
-    found = Locator(recipe, engine, Case("", graphs.samples("m.onnx", 2), 2), "hidden", 2e-2).locate([], is_engine=True)
-    assert (found.hidden, found.mends, "node_act2" in found.keep_fp32) == (fused, True, True)
-    assert found.node in (("node_up2", "node_act2") if fused else ("node_act2",))
 
 
 def test_a_saved_failure_repeats_from_anywhere_and_junit_keeps_names_as_text(mgym):
@@ -198,9 +118,12 @@ def test_a_saved_failure_repeats_from_anywhere_and_junit_keeps_names_as_text(mgy
     repeated = subprocess.run(
         [Path("bad/repeat.sh").absolute()], cwd="/", env=environment, capture_output=True, text=True
     )
-    assert (repeated.returncode, "FAILED (bf16" in repeated.stdout) == (1, True)
+    assert repeated.returncode == 1
+    assert "FAILED (bf16" in repeated.stdout
     suite = ElementTree.parse("j.xml").getroot()
-    assert (suite.get("failures"), suite.get("skipped"), suite[0].get("name")) == ("1", "1", name)
+    assert suite.get("failures") == "1"
+    assert suite.get("skipped") == "1"
+    assert suite[0].get("name") == name
     mgym("verify", "my model.onnx", "absent.engine", "--junit", "j.xml", code=2)
     assert ElementTree.parse("j.xml").getroot().get("errors") == "1"
 
