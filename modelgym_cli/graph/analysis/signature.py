@@ -1,17 +1,17 @@
 """Reads a model's signature: its inputs and outputs, and the sizes and values they may take."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 
 import onnx_ir as ir
 
 from modelgym_cli.formats.export_metadata import ExportMetadata
 from modelgym_cli.graph.editing import (
     MOVES_VALUES,
-    READS_SHAPE_ONLY,
     constant_array,
     constant_scalar,
     constant_tensor,
     input_at,
+    is_one_minus,
     op_of,
 )
 from modelgym_cli.tensors.signature import AxisLimit, Signature, TensorSpec, ValueRange, axis_named
@@ -34,21 +34,29 @@ _INTEGER_ARITHMETIC = frozenset(
     {"Add", "Cast", "Concat", "Div", "Max", "Min", "Mod", "Mul", "Neg", "ReduceProd", "Sub"}
 )
 _KEEPS_VALUES = MOVES_VALUES | {"Cast"}
+_KEEPS_SIZE = frozenset({"Cast", "Identity", "Reshape", "Squeeze", "Unsqueeze"})
 
 
 def read_signature(model: ir.Model) -> Signature:
-    """What the export recorded wins over what the graph shows."""
-    values = [value for value in model.graph.inputs if value.name not in model.graph.initializers]
-    inputs = tuple(_spec(value, holds_shape=_decides_shapes(value)) for value in values)
-    ranges = {value.name or "": found for value in values if (found := _value_range(value))}
-    limits = _position_limits(model, dict(zip(values, inputs, strict=True)))
+    """Return the model's signature. What the export recorded wins over what the graph shows."""
+    inputs = {}
+    ranges = {}
+    for value in model.graph.inputs:
+        if value.name in model.graph.initializers:
+            continue
+        inputs[value] = _spec(value, holds_shape=_decides_shapes(value))
+        if value_range := _value_range(value):
+            ranges[value.name or ""] = value_range
+    limits = _position_limits(model, inputs)
     if recorded := ExportMetadata.from_properties(model.metadata_props):
         ranges |= recorded.value_ranges
         limits |= recorded.axis_limits
-    return Signature(inputs, tuple(map(_spec, model.graph.outputs)), limits, ranges)
+    outputs = tuple(_spec(value) for value in model.graph.outputs)
+    return Signature(tuple(inputs.values()), outputs, limits, ranges)
 
 
 def dtype_name(dtype: ir.DataType | None) -> str:
+    """Return NumPy's name for an ONNX type, or "unknown"."""
     if dtype is None or dtype == ir.DataType.UNDEFINED:
         return "unknown"
     return "str" if dtype == ir.DataType.STRING else dtype.numpy().name
@@ -63,93 +71,124 @@ def _spec(value: ir.Value, holds_shape: bool = False) -> TensorSpec:
 
 
 def _uses_through(start: ir.Value, carriers: frozenset[str]) -> Iterator[tuple[ir.Node, int]]:
-    """Every use of a tensor, and of what these operators make of its values."""
-    pending, seen = [start], {start}
+    """Yield every use of a tensor, and of what these operators make of its values, as a node and an input position."""
+    pending = [start]
+    seen = {start}
     while pending:
         for node, index in pending.pop().uses():
             yield node, index
-            if op_of(node) in carriers and (index == 0 or op_of(node) not in MOVES_VALUES):
-                fresh = [output for output in node.outputs if output not in seen]
-                seen.update(fresh)
-                pending += fresh
+            # Only the first input of a Gather or a Reshape reaches its output.
+            passes_values = index == 0 or op_of(node) not in MOVES_VALUES
+            if op_of(node) in carriers and passes_values:
+                pending += [output for output in node.outputs if output not in seen]
+                seen.update(node.outputs)
 
 
 def _decides_shapes(value: ir.Value) -> bool:
-    return value.dtype in (ir.DataType.INT32, ir.DataType.INT64) and any(
-        index in _SHAPE_OPERANDS.get(op_of(node), ())
-        for node, index in _uses_through(value, MOVES_VALUES | _INTEGER_ARITHMETIC)
-    )
+    """Return whether the input is a shape tensor: its values, not just its size, decide some tensor's shape."""
+    if value.dtype not in (ir.DataType.INT32, ir.DataType.INT64):
+        return False
+    uses = _uses_through(value, MOVES_VALUES | _INTEGER_ARITHMETIC)
+    return any(index in _SHAPE_OPERANDS.get(op_of(node), ()) for node, index in uses)
 
 
 def _value_range(value: ir.Value) -> ValueRange | None:
+    """Return the values that an input may take, if it indexes a table or is a mask."""
     if value.dtype is None or value.dtype == ir.DataType.STRING:
         return None
-    uses = [use for use in _uses_through(value, _KEEPS_VALUES) if op_of(use[0]) not in READS_SHAPE_ONLY]
-    rows = [size for node, index in uses if index == 1 and (size := _table_rows(node))]
-    if rows:
-        return ValueRange(0, min(rows) - 1)
-    name = (value.name or "").lower()
-    is_flat = value.shape is not None and len(value.shape) == 2
-    used_as_mask = is_flat and value.dtype.is_integer() and any(_reads_as_mask(node) for node, _ in uses)
-    # A float mask of higher rank is added to the scores, and has no two values in particular.
-    if used_as_mask or ("mask" in name and (is_flat or not value.dtype.is_floating_point())):
+    readers = []
+    table_sizes = []
+    for node, index in _uses_through(value, _KEEPS_VALUES):
+        readers.append(node)
+        if index == 1 and (rows := _table_rows(node)):
+            table_sizes.append(rows)
+    if table_sizes:
+        return ValueRange(0, min(table_sizes) - 1)
+    if _is_binary_mask(value, value.dtype, readers):
         # PyTorch's key padding masks are the other way round: True marks padding.
-        return ValueRange(0, 1, is_mask="padding" not in name)
+        return ValueRange(0, 1, is_mask="padding" not in (value.name or "").lower())
     return None
 
 
+def _is_binary_mask(value: ir.Value, dtype: ir.DataType, readers: Sequence[ir.Node]) -> bool:
+    is_2d = value.shape is not None and len(value.shape) == 2
+    if "mask" in (value.name or "").lower():
+        # A float mask of higher rank is added to the scores, and has no two values in particular.
+        return is_2d or not dtype.is_floating_point()
+    return is_2d and dtype.is_integer() and any(_reads_as_mask(node) for node in readers)
+
+
+def _reads_as_mask(node: ir.Node) -> bool:
+    casts_to_bool = op_of(node) == "Cast" and node.attributes.get_int("to") == ir.DataType.BOOL
+    return casts_to_bool or is_one_minus(node)
+
+
 def _table_rows(node: ir.Node) -> int | None:
+    """Return how many entries a Gather can choose from, if that is static."""
     if op_of(node) not in ("Gather", "GatherElements") or node.inputs[0] is None:
         return None
     table = constant_tensor(node.inputs[0])
     shape = node.inputs[0].shape if table is None else table.shape
-    size = None if shape is None else shape[node.attributes.get_int("axis", 0)]
+    if shape is None:
+        return None
+    size = shape[node.attributes.get_int("axis", 0)]
     return size if isinstance(size, int) else None
 
 
-def _reads_as_mask(node: ir.Node) -> bool:
-    to_bool = op_of(node) == "Cast" and node.attributes.get_int("to") == ir.DataType.BOOL
-    return to_bool or (op_of(node) == "Sub" and constant_scalar(node.inputs[0]) == 1)
-
-
-def _position_limits(model: ir.Model, inputs: dict[ir.Value, TensorSpec]) -> dict[str, AxisLimit]:
-    """A table that is sliced to an axis's size, or indexed by a range of it, limits that axis."""
+def _position_limits(model: ir.Model, inputs: Mapping[ir.Value, TensorSpec]) -> dict[str, AxisLimit]:
+    """Return the largest size of each axis that is limited by a table of positions."""
     longest: dict[str, int] = {}
     for node in model.graph:
-        for size, rows in _tables_by_position(node):
-            if axis := _axis_measured(size, inputs):
+        for length, rows in _position_tables(node):
+            if axis := _axis_held_by(length, inputs):
                 longest[axis] = min(rows, longest.get(axis, rows))
     return {axis: AxisLimit(max=rows) for axis, rows in longest.items()}
 
 
-def _tables_by_position(node: ir.Node) -> Iterator[tuple[ir.Value | None, int]]:
-    if op_of(node) == "Slice" and (table := constant_tensor(node.inputs[0])) is not None:
+def _position_tables(node: ir.Node) -> Iterator[tuple[ir.Value | None, int]]:
+    """Yield `length` and the table's size, for each constant table read as `table[:length]` or by `range(length)`."""
+    if op_of(node) == "Slice":
+        table = constant_tensor(node.inputs[0])
         axis = constant_scalar(input_at(node, 3))
-        if axis is not None and constant_scalar(input_at(node, 1)) == 0:
+        if table is not None and axis is not None and constant_scalar(input_at(node, 1)) == 0:
             yield node.inputs[2], table.shape.numpy()[int(axis)]
-    elif op_of(node) == "Range" and [constant_scalar(node.inputs[index]) for index in (0, 2)] == [0, 1]:
+    elif _counts_from_zero(node):
         for user, index in _uses_through(node.outputs[0], _KEEPS_VALUES):
             if index == 1 and constant_tensor(user.inputs[0]) is not None and (rows := _table_rows(user)):
                 yield node.inputs[1], rows
 
 
-def _axis_measured(size: ir.Value | None, inputs: dict[ir.Value, TensorSpec]) -> str | None:
-    """The dynamic input axis whose size this one-element tensor holds."""
-    picked: int | None = None
-    while size is not None and (node := size.producer()) is not None:
-        op, size = op_of(node), input_at(node, 0)
-        if op == "Gather" and picked is None and (index := constant_array(node.inputs[1])) is not None:
-            if index.size != 1:
-                return None
-            picked = int(index.item())
-        elif op == "Shape" and size in inputs:
-            spec = inputs[size]
-            axes = range(len(spec.axes))[node.attributes.get_int("start", 0) : node.attributes.get_int("end")]
-            if picked is None and len(axes) != 1:
-                return None
-            return spec.dynamic_axes().get(axes[picked or 0])
-        elif op not in ("Cast", "Identity", "Reshape", "Squeeze", "Unsqueeze") and not (
-            op == "Add" and constant_scalar(node.inputs[1]) == 0
-        ):
+def _counts_from_zero(node: ir.Node) -> bool:
+    return op_of(node) == "Range" and constant_scalar(node.inputs[0]) == 0 and constant_scalar(node.inputs[2]) == 1
+
+
+def _axis_held_by(size: ir.Value | None, inputs: Mapping[ir.Value, TensorSpec]) -> str | None:
+    """Return the dynamic input axis whose size this one-element tensor holds.
+
+    It is `Gather(Shape(input), index)`, or a Shape of one axis.
+    """
+    node = _size_producer(size)
+    index = None
+    if node is not None and op_of(node) == "Gather":
+        indices = constant_array(node.inputs[1])
+        if indices is None or indices.size != 1:
             return None
+        index = int(indices.item())
+        node = _size_producer(node.inputs[0])
+    if node is None or op_of(node) != "Shape" or node.inputs[0] not in inputs:
+        return None
+    spec = inputs[node.inputs[0]]
+    axes = range(len(spec.axes))[node.attributes.get_int("start", 0) : node.attributes.get_int("end")]
+    if index is None and len(axes) != 1:
+        return None
+    return spec.dynamic_axes().get(axes[index or 0])
+
+
+def _size_producer(size: ir.Value | None) -> ir.Node | None:
+    """Return the node that makes a size, looking through casts, reshapes and `+ 0`."""
+    while size is not None and (node := size.producer()) is not None:
+        adds_zero = op_of(node) == "Add" and constant_scalar(node.inputs[1]) == 0
+        if op_of(node) not in _KEEPS_SIZE and not adds_zero:
+            return node
+        size = input_at(node, 0)
     return None

@@ -1,16 +1,22 @@
-"""Makes a graph that another tool quantized fit TensorRT, which takes only symmetric, signed Q/DQ."""
+"""Makes a graph that another tool quantized fit TensorRT, which takes only symmetric, signed Q/DQ.
+
+before:  x -> Q(uint8, zero point) -> DQ      DQ(uint8 weight, zero point)    DQ(int32 bias)
+after:   x -> Clip -> Q(int8) -> DQ           DQ(int8 weight)                 a float bias
+"""
+
+from collections.abc import Sequence
 
 import numpy as np
 import onnx_ir as ir
 
 from modelgym_cli.errors import InputError, listing
 from modelgym_cli.formats.rewrite_report import SdkCapabilities
-from modelgym_cli.graph.analysis.weight_layers import CONVOLUTIONS
+from modelgym_cli.graph.analysis.weight_layers import CONVOLUTIONS, WEIGHT_LAYER_OPS
 from modelgym_cli.graph.editing import QDQ, Editor, constant_array, input_at, inputs_of, op_of, users_of
 from modelgym_cli.graph.precision.qdq import FP8, INT8, to_storage, weight_scales
 from modelgym_cli.tensors.feeds import Array
 
-_INTEGER_OPERATORS = (
+_INTEGER_OPERATOR_PREFIXES = (
     "ConvInteger",
     "DynamicQuantize",
     "MatMulInteger",
@@ -19,129 +25,174 @@ _INTEGER_OPERATORS = (
     "QGemm",
     "QLinear",
 )
-_SUPPLY = (
+_WHAT_TO_SUPPLY = (
     "Give mgym the float model with --precision int8 and --calib-data or --calib-table. Or quantize with ONNX "
     "Runtime's QuantFormat.QDQ, QInt8 and ActivationSymmetric."
 )
+_MOST_NODES_NAMED = 4
 
 
 def legalize_qdq(model: ir.Model) -> list[str]:
-    """Convert what can be converted and say so. Refuse the rest by name."""
+    """Convert the Q/DQ that TensorRT cannot take, and return notes on what changed.
+
+    What cannot be converted is an error that names its nodes.
+    """
     nodes = list(model.graph.all_nodes())
-    if integer := [node for node in nodes if node.op_type.startswith(_INTEGER_OPERATORS)]:
-        raise _refusal("uses ONNX Runtime's integer operators", integer)
+    integer_nodes = [node for node in nodes if node.op_type.startswith(_INTEGER_OPERATOR_PREFIXES)]
+    if integer_nodes:
+        raise _refusal("uses ONNX Runtime's integer operators", integer_nodes)
+    _move_to_standard_domain(nodes)
+
     editor = Editor(model)
-    biases = shifted = 0
-    for node in nodes:
-        if node.op_type in QDQ and node.domain == "com.microsoft":
-            node.domain, node.version = "", None
-    for node in nodes:
-        if op_of(node) == "QuantizeLinear" and _is_shifted(node):
-            _make_pair_symmetric(editor, node)
-            shifted += 1
-    for node in nodes:
-        stored = inputs_of(node)[0] if op_of(node) == "DequantizeLinear" else None
-        if stored is not None and stored.dtype == ir.DataType.INT32:
-            node.outputs[0].replace_all_uses_with(editor.constant(f"{stored.name}.float", _dequantized(node)[0]))
+    biases = 0
+    asymmetric = 0
+    for quantize in _with_op(nodes, "QuantizeLinear"):
+        if _is_asymmetric(quantize):
+            _make_pair_symmetric(editor, quantize)
+            asymmetric += 1
+    # The pairs are done, so any DequantizeLinear still to convert reads a constant.
+    for dequantize in _with_op(nodes, "DequantizeLinear"):
+        if inputs_of(dequantize)[0].dtype == ir.DataType.INT32:
+            _make_bias_float(editor, dequantize)
             biases += 1
-        elif stored is not None and _is_shifted(node):
-            _make_weight_symmetric(editor, node)
-            shifted += 1
-    notes = [f"{biases} int32 biases are now floats, as TensorRT needs."] if biases else []
-    if shifted:
-        notes.append(f"{shifted} uint8 or asymmetric tensors are now symmetric int8, which can cost one bit each.")
+        elif _is_asymmetric(dequantize):
+            _make_weight_symmetric(editor, dequantize)
+            asymmetric += 1
+
+    notes = []
+    if biases:
+        notes.append(f"{biases} int32 biases are now floats, as TensorRT needs.")
+    if asymmetric:
+        notes.append(f"{asymmetric} uint8 or asymmetric tensors are now symmetric int8, which can cost one bit each.")
     return notes
 
 
-def _refusal(problem: str, nodes: list[ir.Node]) -> InputError:
-    names = listing(f"{node.name} ({node.op_type})" for node in nodes[:4])
-    more = f" and {len(nodes) - 4} more" if len(nodes) > 4 else ""
-    return InputError(f"The model {problem}, which TensorRT cannot take: {names}{more}.", _SUPPLY)
+def _with_op(nodes: Sequence[ir.Node], op: str) -> list[ir.Node]:
+    return [node for node in nodes if op_of(node) == op]
 
 
-def _is_shifted(node: ir.Node) -> bool:
+def _move_to_standard_domain(nodes: Sequence[ir.Node]) -> None:
+    for node in nodes:
+        if node.op_type in QDQ and node.domain == "com.microsoft":
+            node.domain = ""
+            node.version = None
+
+
+def _refusal(problem: str, nodes: Sequence[ir.Node]) -> InputError:
+    names = listing(f"{node.name} ({node.op_type})" for node in nodes[:_MOST_NODES_NAMED])
+    if len(nodes) > _MOST_NODES_NAMED:
+        names += f" and {len(nodes) - _MOST_NODES_NAMED} more"
+    return InputError(f"The model {problem}, which TensorRT cannot take: {names}.", _WHAT_TO_SUPPLY)
+
+
+def _is_asymmetric(node: ir.Node) -> bool:
+    """Return whether a Q or DQ node has an unsigned type, or a zero point other than 0."""
     stored = node.outputs[0] if node.op_type == "QuantizeLinear" else inputs_of(node)[0]
+    if stored.dtype in (ir.DataType.UINT8, ir.DataType.UINT16):
+        return True
     zero = constant_array(input_at(node, 2))
-    is_unsigned = stored.dtype in (ir.DataType.UINT8, ir.DataType.UINT16)
-    return is_unsigned or (zero is not None and bool(zero.astype(np.float32).any()))
+    return zero is not None and bool(zero.astype(np.float32).any())
 
 
-def _parameters(node: ir.Node) -> tuple[Array, Array]:
+def _scale_and_zero_point(node: ir.Node) -> tuple[Array, Array]:
     scale = constant_array(node.inputs[1])
     zero = np.zeros((), np.uint8) if input_at(node, 2) is None else constant_array(node.inputs[2])
-    block = node.attributes.get_int("block_size", 0)
-    if scale is None or zero is None or block:
+    if scale is None or zero is None or node.attributes.get_int("block_size", 0):
         raise _refusal("has asymmetric scales that are blocked or not constant", [node])
     return scale, zero
 
 
 def _make_pair_symmetric(editor: Editor, quantize: ir.Node) -> None:
-    scale, zero = _parameters(quantize)
+    scale, zero = _scale_and_zero_point(quantize)
     users = users_of(quantize.outputs[0])
     if scale.size > 1 or zero.itemsize > 1 or any(op_of(user) != "DequantizeLinear" for user in users):
         raise _refusal("has asymmetric tensors that are not plain 8-bit Q/DQ pairs", [quantize])
-    limits = np.iinfo(zero.dtype)
-    low, high = ((end - int(zero.item())) * scale.reshape(()) for end in (limits.min, limits.max))
-    source, stem = inputs_of(quantize)[0], quantize.name or ""
+    stem = quantize.name or ""
+    levels = np.iinfo(zero.dtype)
+    low = (levels.min - int(zero.item())) * scale.reshape(())
+    high = (levels.max - int(zero.item())) * scale.reshape(())
     if -low != scale * 128:
-        # The old range also did the work of a ReLU, which ONNX Runtime then left out.
+        # The old range also acted as a ReLU, which ONNX Runtime then left out.
+        source = inputs_of(quantize)[0]
         bounds = [editor.constant(f"{stem}.bound", np.asarray(end, scale.dtype)) for end in (low, high)]
-        quantize.replace_input_with(0, editor.before(quantize, "Clip", [source, *bounds], f"{stem}.clip", source.dtype))
+        clipped = editor.before(quantize, "Clip", [source, *bounds], f"{stem}.clip", source.dtype)
+        quantize.replace_input_with(0, clipped)
         scale = np.asarray(max(-low, high) / 127, scale.dtype)
-    shared = [editor.constant(f"{stem}.scale", scale), editor.constant(f"{stem}.zero", np.zeros(scale.shape, np.int8))]
+    new_scale = editor.constant(f"{stem}.scale", scale)
+    new_zero = editor.constant(f"{stem}.zero", np.zeros(scale.shape, np.int8))
     quantize.outputs[0].dtype = INT8
-    if "output_dtype" in quantize.attributes:
-        del quantize.attributes["output_dtype"]
+    quantize.attributes.pop("output_dtype", None)
     for node in (quantize, *users):
-        _set_inputs(node, [inputs_of(node)[0], *shared])
+        _set_inputs(node, [inputs_of(node)[0], new_scale, new_zero])
 
 
 def _dequantized(node: ir.Node) -> tuple[Array, int | None]:
-    """A constant's values, and the axis that its scales run along."""
+    """Return the float values of a DequantizeLinear's constant, and the axis that its scales run along."""
     stored = constant_array(node.inputs[0])
     if stored is None:
         raise _refusal("dequantizes unsigned or 32-bit tensors that no QuantizeLinear made", [node])
-    scale, zero = _parameters(node)
-    axis = node.attributes.get_int("axis", 1) % stored.ndim if scale.size > 1 else None
-    shape = [-1 if each == axis else 1 for each in range(stored.ndim)]
+    scale, zero = _scale_and_zero_point(node)
+    axis = None
+    shape = [1] * stored.ndim
+    if scale.size > 1:
+        axis = node.attributes.get_int("axis", 1) % stored.ndim
+        shape[axis] = -1
     values = (stored.astype(np.float64) - zero.reshape(shape)) * scale.reshape(shape)
     return values.astype(scale.dtype), axis
 
 
-def _make_weight_symmetric(editor: Editor, node: ir.Node) -> None:
-    values, axis = _dequantized(node)
+def _make_bias_float(editor: Editor, dequantize: ir.Node) -> None:
+    values, _ = _dequantized(dequantize)
+    bias = editor.constant(f"{inputs_of(dequantize)[0].name}.float", values)
+    dequantize.outputs[0].replace_all_uses_with(bias)
+
+
+def _make_weight_symmetric(editor: Editor, dequantize: ir.Node) -> None:
+    values, axis = _dequantized(dequantize)
     scales = weight_scales(values, axis, INT8, ir.DataType.from_numpy(values.dtype))
-    stated = scales.reshape(() if axis is None else -1).astype(values.dtype)
-    arrays = {"weight": to_storage(values / scales, INT8), "scale": stated, "zero": np.zeros(stated.shape, np.int8)}
-    _set_inputs(node, [editor.constant(f"{node.name}.{role}", array) for role, array in arrays.items()])
+    dq_scale = scales.reshape(() if axis is None else -1).astype(values.dtype)
+    inputs = [
+        editor.constant(f"{dequantize.name}.weight", to_storage(values / scales, INT8)),
+        editor.constant(f"{dequantize.name}.scale", dq_scale),
+        editor.constant(f"{dequantize.name}.zero", np.zeros(dq_scale.shape, np.int8)),
+    ]
+    _set_inputs(dequantize, inputs)
 
 
-def _set_inputs(node: ir.Node, values: list[ir.Value]) -> None:
+def _set_inputs(node: ir.Node, values: Sequence[ir.Value]) -> None:
     node.resize_inputs(len(values))
     for index, value in enumerate(values):
         node.replace_input_with(index, value)
 
 
-def stored_operands(node: ir.Node) -> list[ir.Node]:
-    """The DequantizeLinear nodes that feed a product directly."""
-    producers = (value.producer() for value in inputs_of(node)[:2])
-    return [producer for producer in producers if producer and op_of(producer) == "DequantizeLinear"]
+def dequantized_operands(layer: ir.Node) -> list[ir.Node]:
+    """Return the DequantizeLinear nodes that directly feed a MatMul or Conv layer's two operands."""
+    producers = [value.producer() for value in inputs_of(layer)[:2]]
+    return [producer for producer in producers if producer is not None and op_of(producer) == "DequantizeLinear"]
 
 
-def unsupported_qdq_layers(model: ir.Model, forms: SdkCapabilities) -> dict[str, list[str]]:
-    """The file's own quantized products that this SDK is known to get wrong, by form."""
+def unsupported_qdq_layers(model: ir.Model, capabilities: SdkCapabilities) -> dict[str, list[str]]:
+    """Return the names of the file's own quantized layers that this SDK is known to get wrong, by kind of layer."""
     found: dict[str, list[str]] = {}
     for node in model.graph.all_nodes():
-        operands = stored_operands(node) if op_of(node) in CONVOLUTIONS | {"Gemm", "MatMul"} else []
-        if len(operands) < 2:
-            continue
-        is_fp8 = inputs_of(operands[0])[0].dtype == FP8
-        scale = constant_array(operands[1].inputs[1])
-        if op_of(node) in CONVOLUTIONS:
-            form = None if (forms.fp8_conv if is_fp8 else forms.int8_conv) else f"{'FP8' if is_fp8 else 'INT8'} Conv"
-        else:
-            is_risky = scale is not None and scale.size > 1 and scale.dtype == np.float16 and not is_fp8
-            form = "INT8 MatMul with fp16 per-channel scales" if is_risky and not forms.per_channel_matmul else None
-        if form:
-            found.setdefault(form, []).append(node.name or "")
+        if op_of(node) in WEIGHT_LAYER_OPS and (kind := _unsupported_kind(node, capabilities)):
+            found.setdefault(kind, []).append(node.name or "")
     return found
+
+
+def _unsupported_kind(layer: ir.Node, capabilities: SdkCapabilities) -> str | None:
+    operands = dequantized_operands(layer)
+    if len(operands) < 2:
+        return None
+    activation, weight = operands
+    is_fp8 = inputs_of(activation)[0].dtype == FP8
+    if op_of(layer) in CONVOLUTIONS:
+        if is_fp8:
+            return None if capabilities.fp8_conv else "FP8 Conv"
+        return None if capabilities.int8_conv else "INT8 Conv"
+    if is_fp8 or capabilities.per_channel_matmul:
+        return None
+    scale = constant_array(weight.inputs[1])
+    if scale is not None and scale.size > 1 and scale.dtype == np.float16:
+        return "INT8 MatMul with fp16 per-channel scales"
+    return None

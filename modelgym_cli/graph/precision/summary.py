@@ -1,30 +1,38 @@
-"""What types a graph computes in."""
+"""Sums up which types a graph computes in."""
 
 from collections import Counter
 
 import onnx_ir as ir
 
 from modelgym_cli.formats.rewrite_report import FloatLayer, QuantizationReport
-from modelgym_cli.graph.analysis.weight_layers import CONVOLUTIONS
+from modelgym_cli.graph.analysis.weight_layers import WEIGHT_LAYER_OPS
 from modelgym_cli.graph.editing import QDQ, READS_SHAPE_ONLY, inputs_of, op_of
-from modelgym_cli.graph.precision.foreign_qdq import stored_operands
+from modelgym_cli.graph.precision.foreign_qdq import dequantized_operands
 from modelgym_cli.graph.precision.qdq import FP8
 
 FLOAT_LABELS = {ir.DataType.FLOAT: "fp32", ir.DataType.FLOAT16: "fp16", ir.DataType.BFLOAT16: "bf16"}
+_COMPUTES_NOTHING = READS_SHAPE_ONLY | QDQ | {"Cast"}
 
 
 def count_float_types(model: ir.Model) -> Counter[str]:
+    """Count the nodes that compute in each float type. Casts and Q/DQ do not count."""
     counts: Counter[str] = Counter()
     for node in model.graph.all_nodes():
-        if op_of(node) not in READS_SHAPE_ONLY | QDQ | {"Cast"}:
-            types = (value.dtype for value in [*node.outputs, *inputs_of(node)])
-            if label := next((FLOAT_LABELS[each] for each in types if each in FLOAT_LABELS), None):
-                counts[label] += 1
+        if op_of(node) not in _COMPUTES_NOTHING and (label := _float_label(node)):
+            counts[label] += 1
     return counts
 
 
+def _float_label(node: ir.Node) -> str | None:
+    """Return the type of the node's first float output, or else of its first float input."""
+    for value in [*node.outputs, *inputs_of(node)]:
+        if value.dtype in FLOAT_LABELS:
+            return FLOAT_LABELS[value.dtype]
+    return None
+
+
 def source_precision(model: ir.Model) -> str | None:
-    """The narrow form that the file's author chose, if any. A cast at the edge does not count."""
+    """Return "Q/DQ", "fp16" or "bf16" if the file's author chose one. A cast at the edge does not count."""
     if any(node.op_type in QDQ for node in model.graph.all_nodes()):
         return "Q/DQ"
     counts = count_float_types(model)
@@ -32,7 +40,7 @@ def source_precision(model: ir.Model) -> str | None:
 
 
 def effective_precision(model: ir.Model) -> str:
-    """The least accurate type that the graph computes in."""
+    """Return the least accurate type that the graph computes in."""
     stored = {inputs_of(node)[0].dtype for node in model.graph.all_nodes() if node.op_type == "DequantizeLinear"}
     if stored:
         return "fp8" if FP8 in stored else "int8"
@@ -41,17 +49,26 @@ def effective_precision(model: ir.Model) -> str:
 
 
 def source_quantization(model: ir.Model) -> QuantizationReport | None:
-    """What a file's own Q/DQ nodes cover. Shares go by the number of products."""
-    nodes = list(model.graph.all_nodes())
+    """Report what a file's own Q/DQ nodes cover, if it has any. Shares count layers, not MACs."""
     label = effective_precision(model)
     if label not in ("int8", "fp8"):
         return None
-    products = {node: len(stored_operands(node)) for node in nodes if op_of(node) in CONVOLUTIONS | {"Gemm", "MatMul"}}
-    left = tuple(
-        FloatLayer(node.name or "", node.op_type, count == 1, "the file has no Q/DQ on its input")
-        for node, count in products.items()
-        if count < 2
+    layers = [node for node in model.graph.all_nodes() if op_of(node) in WEIGHT_LAYER_OPS]
+    left = []
+    for node in layers:
+        operands = len(dequantized_operands(node))
+        if operands < 2:
+            reason = "the file has no Q/DQ on its input"
+            left.append(FloatLayer(node.name or "", node.op_type, weights_quantized=operands == 1, reason=reason))
+    quantized = len(layers) - len(left)
+    weights_only = sum(layer.weights_quantized for layer in left)
+    total = max(len(layers), 1)
+    return QuantizationReport(
+        type=label,
+        products=len(layers),
+        quantized=quantized,
+        share=quantized / total,
+        weights_only_share=weights_only / total,
+        smoothed=0,
+        left=tuple(left),
     )
-    total, full = max(len(products), 1), len(products) - len(left)
-    halves = sum(each.weights_quantized for each in left)
-    return QuantizationReport(label, len(products), full, full / total, halves / total, 0, left)

@@ -14,17 +14,14 @@ _OLDEST_OPSET = 13
 
 
 def normalize(model: ir.Model) -> None:
-    """No functions, constants as initializers, every node named, every type inferred.
+    """Bring the model into standard form, in place, and check that it is valid.
+
+    before:  functions, Constant nodes, unsorted, unnamed or unused nodes, missing types, any opset
+    after:   one sorted graph of uniquely named nodes, with initializers and inferred types, at opset 13 or later
 
     Tensors keep their names, since calibration tables refer to them.
     """
-    newest = onnx.defs.onnx_opset_version()
-    if opset_of(model) > newest or model.ir_version > onnx.IR_VERSION:
-        raise InputError(
-            f"The model has opset {opset_of(model)} and IR version {model.ir_version}; "
-            f"onnx {onnx.__version__} knows opset {newest} and IR version {onnx.IR_VERSION}.",
-            "Export it at an older opset, or upgrade: pip install -U onnx onnxruntime",
-        )
+    _check_version(model)
     # Before version 4, every initializer had to be an input too.
     model.ir_version = max(model.ir_version, 4)
     model.graph.name = model.graph.name or "main"
@@ -37,7 +34,7 @@ def normalize(model: ir.Model) -> None:
     if 0 < opset_of(model) < _OLDEST_OPSET:
         convert_opset(model, _OLDEST_OPSET)
     common.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(model)
-    _share_constants(model)
+    _bypass_constant_identities(model)
     remove_unused(model)
     _name_nodes(model)
     infer_shapes(model)
@@ -47,26 +44,44 @@ def normalize(model: ir.Model) -> None:
 
 
 def remove_unused(model: ir.Model) -> None:
+    """Remove the nodes and initializers that no output depends on."""
     common.RemoveUnusedNodesPass()(model)
 
 
 def has_unknown_operators(model: ir.Model) -> bool:
+    """Return whether a node in the standard domain has an operator that ONNX does not define."""
     return any(not node.domain and not onnx.defs.has(node.op_type) for node in model.graph.all_nodes())
+
+
+def _check_version(model: ir.Model) -> None:
+    newest = onnx.defs.onnx_opset_version()
+    if opset_of(model) > newest or model.ir_version > onnx.IR_VERSION:
+        raise InputError(
+            f"The model has opset {opset_of(model)} and IR version {model.ir_version}; "
+            f"onnx {onnx.__version__} knows opset {newest} and IR version {onnx.IR_VERSION}.",
+            "Export it at an older opset, or upgrade: pip install -U onnx onnxruntime",
+        )
 
 
 def _invalid(reason: str) -> InputError:
     return InputError(f"The ONNX model is not valid: {reason}", "Export it again from its source.")
 
 
-def _share_constants(model: ir.Model) -> None:
-    """PyTorch's older exporter reaches equal weights through Identity nodes, which hide them from passes."""
+def _bypass_constant_identities(model: ir.Model) -> None:
+    """Make the readers of `Identity(constant)` read the constant.
+
+    PyTorch's older exporter reaches equal weights through Identity nodes, which hide them from passes.
+    """
     for node in list(model.graph.all_nodes()):
-        source = node.inputs[0] if op_of(node) == "Identity" else None
-        if source is not None and source.const_value is not None and not node.outputs[0].is_graph_output():
+        if op_of(node) != "Identity" or node.outputs[0].is_graph_output():
+            continue
+        source = node.inputs[0]
+        if source is not None and source.const_value is not None:
             node.outputs[0].replace_all_uses_with(source)
 
 
 def _name_nodes(model: ir.Model) -> None:
+    """Give a new name to each node that has none, or that repeats an earlier one."""
     editor = Editor(model)
     seen = set()
     for node in model.graph.all_nodes():

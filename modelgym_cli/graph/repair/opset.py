@@ -1,5 +1,7 @@
 """Moves a model to another opset, and never leaves it merely relabelled."""
 
+import math
+
 import onnx
 import onnx_ir as ir
 
@@ -14,7 +16,10 @@ class OpsetError(ToolError):
 
 
 def convert_opset(model: ir.Model, target: int) -> None:
-    """After an OpsetError the model computes the same thing, at some opset between the two."""
+    """Convert the model to the `target` opset, in place.
+
+    After an OpsetError the model still computes the same thing, at some opset between the two.
+    """
     if opset_of(model) == 18 and target < 18:
         _lower_18_to_17(model)
     if opset_of(model) != target:
@@ -23,35 +28,42 @@ def convert_opset(model: ir.Model, target: int) -> None:
 
 def _convert_with_onnx(model: ir.Model, target: int) -> None:
     # onnxscript 0.7's wrapper logs a failure and goes on, and it loses the large initializers' types.
-    graph = model.graph
-    large = {
-        name: value
-        for name, value in graph.initializers.items()
-        if value.const_value is not None and value.const_value.nbytes > wire.LARGE_TENSOR_BYTES
-    }
-    for name, value in large.items():
-        del graph.initializers[name]
-        graph.inputs.append(value)
-    tensors = {name: value.const_value for name, value in large.items()}
     model.ir_version = max(model.ir_version, 4)
+    weights = _large_weights_to_inputs(model.graph)
     try:
         proto = onnx.version_converter.convert_version(ir.to_proto(model), target)
     except (RuntimeError, onnx.version_converter.ConvertError, onnx.shape_inference.InferenceError) as error:
         raise _refusal(model, target, first_line(error).rpartition("failed: ")[2]) from error
     finally:
-        for value in large.values():
-            graph.inputs.remove(value)
-            graph.register_initializer(value)
-    needed = onnx.helper.find_min_ir_version_for([onnx.helper.make_opsetid("", target)])
-    proto.ir_version = max(proto.ir_version, needed)
+        _restore_weights(model.graph, weights)
+    oldest_ir_version = onnx.helper.find_min_ir_version_for([onnx.helper.make_opsetid("", target)])
+    proto.ir_version = max(proto.ir_version, oldest_ir_version)
     converted = ir.from_proto(proto)
-    for value in [value for value in converted.graph.inputs if value.name in tensors]:
-        converted.graph.inputs.remove(value)
-        value.const_value = tensors[value.name or ""]
-        converted.graph.register_initializer(value)
+    _restore_weights(converted.graph, weights)
     if fault := checker_error(converted):
         raise _refusal(model, target, fault)
-    model.graph, model.ir_version = converted.graph, converted.ir_version
+    model.graph = converted.graph
+    model.ir_version = converted.ir_version
+
+
+def _large_weights_to_inputs(graph: ir.Graph) -> dict[str, ir.TensorProtocol]:
+    """Turn the large initializers into inputs, so that the converter never copies them. Return their tensors."""
+    weights = {}
+    for name, value in list(graph.initializers.items()):
+        if value.const_value is not None and value.const_value.nbytes > wire.LARGE_TENSOR_BYTES:
+            weights[name] = value.const_value
+            del graph.initializers[name]
+            graph.inputs.append(value)
+    return weights
+
+
+def _restore_weights(graph: ir.Graph, weights: dict[str, ir.TensorProtocol]) -> None:
+    """Turn the inputs of these names back into initializers."""
+    for value in list(graph.inputs):
+        if value.name in weights:
+            graph.inputs.remove(value)
+            value.const_value = weights[value.name]
+            graph.register_initializer(value)
 
 
 def _refusal(model: ir.Model, target: int, reason: str) -> OpsetError:
@@ -74,43 +86,66 @@ _NEW_ATTRIBUTES: dict[str, dict[str, object]] = {
 
 
 def _lower_18_to_17(model: ir.Model) -> None:
-    """PyTorch writes 18 at the lowest, and onnx 1.24's converter has no way down for most of its changes."""
+    """Undo opset 18's changes, or raise before anything is edited.
+
+        before:  ReduceMean(x, axes)     Split<num_outputs>(x)
+        after:   ReduceMean<axes>(x)     Split(x, sizes)
+
+    PyTorch writes 18 at the lowest, and onnx 1.24's converter has no way down for most of its changes.
+    """
     nodes = [node for node in model.graph.all_nodes() if not node.domain]
     for node in nodes:
         if reason := _needs_18(node):
             raise _refusal(model, 17, f"{node.op_type} '{node.name}' {reason}.")
     editor = Editor(model)
     for node in nodes:
-        node.version = None
-        for name in _NEW_ATTRIBUTES.get(node.op_type, ()):
-            node.attributes.pop(name, None)
-        if node.op_type in _REDUCTIONS and len(node.inputs) > 1:
-            axes = constant_array(node.inputs[1])
-            if axes is not None and axes.size:
-                node.attributes["axes"] = ir.AttrInt64s("axes", axes.ravel().tolist())
-            node.resize_inputs(1)
-        elif node.op_type == "Pad" and len(node.inputs) > 3:
-            node.resize_inputs(3)
-        elif node.op_type == "Split" and "num_outputs" in node.attributes:
-            del node.attributes["num_outputs"]
-            size, parts = _split_size(node) or 0, len(node.outputs)
-            chunk = -(-size // parts)
-            sizes = ir.tensor([chunk] * (parts - 1) + [size - chunk * (parts - 1)], ir.DataType.INT64)
-            node.resize_inputs(2)
-            node.replace_input_with(1, editor.constant(f"{node.name}.sizes", sizes))
+        _lower_node(editor, node)
     for graph in model.graphs():
         if "" in graph.opset_imports:
             graph.opset_imports[""] = 17
 
 
+def _lower_node(editor: Editor, node: ir.Node) -> None:
+    node.version = None
+    for name in _NEW_ATTRIBUTES.get(node.op_type, ()):
+        node.attributes.pop(name, None)
+    if node.op_type in _REDUCTIONS and len(node.inputs) > 1:
+        axes = constant_array(node.inputs[1])
+        if axes is not None and axes.size:
+            node.attributes["axes"] = ir.AttrInt64s("axes", axes.ravel().tolist())
+        node.resize_inputs(1)
+    elif node.op_type == "Pad" and len(node.inputs) > 3:
+        node.resize_inputs(3)
+    elif node.op_type == "Split" and "num_outputs" in node.attributes:
+        _spell_out_split(editor, node)
+
+
+def _spell_out_split(editor: Editor, node: ir.Node) -> None:
+    """Replace `num_outputs` by the parts' sizes. They are equal, except that the last takes what is left."""
+    total = _split_size(node) or 0
+    parts = len(node.outputs)
+    sizes = [math.ceil(total / parts)] * (parts - 1)
+    sizes.append(total - sum(sizes))
+    del node.attributes["num_outputs"]
+    node.resize_inputs(2)
+    node.replace_input_with(1, editor.constant(f"{node.name}.sizes", ir.tensor(sizes, ir.DataType.INT64)))
+
+
+def _new_attribute_in_use(node: ir.Node) -> str | None:
+    for name, neutral in _NEW_ATTRIBUTES.get(node.op_type, {}).items():
+        if name in node.attributes and node.attributes[name].value != neutral:
+            return name
+    return None
+
+
 def _needs_18(node: ir.Node) -> str | None:
+    """Return why opset 17 cannot express the node, or None if it can."""
     op = op_of(node)
     if not onnx.defs.has(op, 17):
         return "does not exist there"
-    for name, neutral in _NEW_ATTRIBUTES.get(op, {}).items():
-        if name in node.attributes and node.attributes[name].value != neutral:
-            return f"uses {name}"
-    if op in _REDUCTIONS and input_at(node, 1) is not None and constant_array(node.inputs[1]) is None:
+    if attribute := _new_attribute_in_use(node):
+        return f"uses {attribute}"
+    if op in _REDUCTIONS and _has_computed_axes(node):
         return "has axes that are not constant"
     if op == "Pad" and input_at(node, 3) is not None:
         return "uses axes"
@@ -121,7 +156,15 @@ def _needs_18(node: ir.Node) -> str | None:
     return None
 
 
+def _has_computed_axes(reduction: ir.Node) -> bool:
+    axes = input_at(reduction, 1)
+    return axes is not None and constant_array(axes) is None
+
+
 def _split_size(node: ir.Node) -> int | None:
+    """Return the size of the axis that a Split cuts, if it is static."""
     data = node.inputs[0]
-    size = None if data is None or data.shape is None else data.shape[node.attributes.get_int("axis", 0)]
+    if data is None or data.shape is None:
+        return None
+    size = data.shape[node.attributes.get_int("axis", 0)]
     return size if isinstance(size, int) else None

@@ -1,0 +1,174 @@
+"""Finds the nodes whose values may be too large or too small for a 16-bit type.
+
+A risk starts at an operator that can overflow, or at a constant that the type cannot hold. It follows the values until
+something brings them back to their usual size. In an RMSNorm it starts at the Pow and ends at the Mul:
+
+    Pow -> ReduceMean -> Sqrt -> Reciprocal -> Mul
+
+With data, a node is also at risk if its values were measured near the type's limits.
+"""
+
+import math
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import onnx_ir as ir
+
+from modelgym_cli.graph.analysis.magnitudes import BOUNDED, Magnitudes, fill_value
+from modelgym_cli.graph.editing import MATMULS_AND_CONVS, MOVES_VALUES, op_of
+from modelgym_cli.graph.precision.patterns import is_square
+from modelgym_cli.graph.precision.summary import FLOAT_LABELS
+
+_SMALLEST_NORMAL = {ir.DataType.FLOAT16: 2.0**-14, ir.DataType.BFLOAT16: 2.0**-126}
+_LARGEST = {ir.DataType.FLOAT16: 65504.0, ir.DataType.BFLOAT16: 3.389e38}
+# Samples never show the worst case, so a measured amax must leave this much room.
+_HEADROOM = 2
+
+_CAN_OVERFLOW = {
+    "CumSum": "a long sum can overflow",
+    "Exp": "an exponential can overflow",
+    "Pow": "a power can overflow",
+    "ReduceL1": "a long sum can overflow",
+    "ReduceL2": "a sum of squares can overflow",
+    "ReduceProd": "a long product can overflow",
+    "ReduceSum": "a long sum can overflow",
+    "ReduceSumSquare": "a sum of squares can overflow",
+}
+_KEEPS_INVERSE = MOVES_VALUES | {"Cast", "Sqrt"}
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Risk:
+    """Why a tensor may not fit."""
+
+    cause: str
+    is_certain: bool = False
+    """A constant is known to put it out of range, where a pattern only may."""
+    is_inverse: bool = False
+    """The tensor is one over the value at risk, so multiplying by it normalizes."""
+
+
+def find_out_of_range(
+    operands: Mapping[ir.Node, Sequence[ir.Value]],
+    target: ir.DataType,
+    magnitudes: Magnitudes,
+    amax: Mapping[str, float],
+    masked_scores: Collection[ir.Value],
+) -> dict[ir.Node, str]:
+    """Return the nodes whose values may not fit `target`, each with the reason.
+
+    Args:
+        operands: The nodes to look at, in graph order, each with the float inputs that count.
+        target: fp16 or bf16.
+        magnitudes: What is known about the graph's constants.
+        amax: The measured amax of tensors, by name.
+        masked_scores: Tensors whose measured amax is that of a mask, and so does not count.
+    """
+    tracker = _RiskTracker(target, magnitudes)
+    reasons = {}
+    for node, inputs in operands.items():
+        measured = [amax.get(value.name or "") for value in [*inputs, *node.outputs] if value not in masked_scores]
+        if reason := tracker.visit(node, inputs) or _measured_reason(measured, target):
+            reasons[node] = reason
+    return reasons
+
+
+def _measured_reason(measured: Sequence[float | None], target: ir.DataType) -> str | None:
+    for amax in measured:
+        if not amax:
+            continue
+        if amax * _HEADROOM > _LARGEST[target]:
+            return f"measured values reach {amax:.3g}"
+        if amax < _SMALLEST_NORMAL[target]:
+            return f"measured values stay under {amax:.3g}"
+    return None
+
+
+class _RiskTracker:
+    """Carries risks from each node's inputs to its outputs. Nodes must be visited in graph order."""
+
+    def __init__(self, target: ir.DataType, magnitudes: Magnitudes) -> None:
+        self._target = target
+        self._magnitudes = magnitudes
+        self._risks: dict[ir.Value, _Risk] = {}
+
+    def visit(self, node: ir.Node, operands: Sequence[ir.Value]) -> str | None:
+        """Return why the node is at risk, if it is, and pass that risk on."""
+        incoming = self._incoming_risks(node, operands)
+        own = self._own_risk(node, operands)
+        risks = [own, *incoming] if own else incoming
+        if not risks:
+            return None
+        risk = next((each for each in risks if each.is_certain), risks[0])
+        if not _ends_risk(node, risk, incoming):
+            is_inverse = _inverts(node) or (risk.is_inverse and op_of(node) in _KEEPS_INVERSE)
+            self._risks |= dict.fromkeys(node.outputs, replace(risk, is_inverse=is_inverse))
+        return risk.cause if risk is own else f"follows a node where {risk.cause}"
+
+    def _incoming_risks(self, node: ir.Node, operands: Sequence[ir.Value]) -> list[_Risk]:
+        risks = [self._risks[value] for value in operands if value in self._risks]
+        # A mere suspicion stops at a MatMul or Conv, or one Exp would leave the whole network in fp32.
+        if op_of(node) in MATMULS_AND_CONVS:
+            return [risk for risk in risks if risk.is_certain]
+        return risks
+
+    def _own_risk(self, node: ir.Node, operands: Sequence[ir.Value]) -> _Risk | None:
+        fill = fill_value(node)
+        if math.isfinite(fill) and abs(fill) > _LARGEST[self._target]:
+            return _Risk(cause=self._describe(fill, "large"), is_certain=True)
+        for value in operands:
+            if risk := self._constant_risk(node, value):
+                return risk
+        if op_of(node) in _CAN_OVERFLOW:
+            return _Risk(cause=_CAN_OVERFLOW[op_of(node)])
+        if is_square(node):
+            return _Risk(cause="a square can overflow")
+        return None
+
+    def _constant_risk(self, node: ir.Node, operand: ir.Value) -> _Risk | None:
+        constant = self._magnitudes.constant(operand)
+        if constant is None:
+            return None
+        op = op_of(node)
+        is_divisor = op == "Div" and operand is node.inputs[1]
+        if constant.amax > _LARGEST[self._target]:
+            # A bound or a divisor does not make the result large.
+            is_harmless = is_divisor or op in ("Clip", "Max", "Min")
+            return _Risk(cause=self._describe(constant.amax, "large"), is_certain=not is_harmless)
+        # A tiny bias is harmless. A tiny epsilon or factor is not.
+        is_epsilon_or_factor = constant.is_single_value or op in ("Mul", "Div")
+        if is_epsilon_or_factor and 0 < constant.amax < _SMALLEST_NORMAL[self._target]:
+            return _Risk(cause=self._describe(constant.amax, "small"), is_certain=is_divisor)
+        return None
+
+    def _describe(self, constant: float, fault: str) -> str:
+        return f"the constant {constant:.3g} is too {fault} for {FLOAT_LABELS[self._target]}"
+
+
+def _ends_risk(node: ir.Node, risk: _Risk, incoming: Sequence[_Risk]) -> bool:
+    """Return whether the node's outputs are back to their usual size."""
+    op = op_of(node)
+    if op in BOUNDED:
+        return True
+    if risk.is_certain:
+        return False
+    # Dividing by a norm or a count normalizes, and so does multiplying by its inverse.
+    if op == "Div":
+        return not _inverts(node)
+    if op == "Mul":
+        return any(each.is_inverse for each in incoming)
+    return op in MATMULS_AND_CONVS
+
+
+def _inverts(node: ir.Node) -> bool:
+    """Return whether the node is `1 / x`, `c / x` or `x ** -c`, for a constant `c`."""
+    op = op_of(node)
+    if op == "Div":
+        numerator = node.inputs[0]
+        return numerator is not None and numerator.const_value is not None
+    if op == "Pow":
+        exponent = node.inputs[1]
+        if exponent is None or exponent.const_value is None:
+            return False
+        return bool((exponent.const_value.numpy() < 0).all())
+    return op == "Reciprocal"
