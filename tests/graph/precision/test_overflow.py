@@ -1,0 +1,59 @@
+import numpy as np
+
+from tests.support import graphs
+from tests.support.graphs import error_of, f32, i64, kept, normal, rewritten, run_rounded, write
+from tests.support.precision import (
+    naive_fp16,
+)
+
+
+def test_rms_norm_by_reciprocal_ends_at_its_multiplication(tmp_path):
+    path = write(
+        tmp_path / "m.onnx",
+        """g (float[4, 64] x) => (float[4, 64] y) {
+            sq = Pow(x, two)
+            var = ReduceMean<axes = [-1]>(sq)
+            sd = Sqrt(var)
+            inverse = Reciprocal(sd)
+            n = Mul(x, inverse)
+            y = Mul(n, gamma)
+        }""",
+        two=f32(2),
+        gamma=normal(64),
+    )
+    error, report = error_of(path, {"x": normal(4, 64, scale=500)})
+    assert error < 2e-3
+    assert set(kept(report)) == {"node_sq", "node_var", "node_sd", "node_inverse", "node_n"}
+
+
+def test_a_large_constant_that_is_no_mask_keeps_its_value(tmp_path):
+    text = "g (float[4, 8] x) => (float[4, 8] y) { big = Mul(x, c) y = MatMul(big, w) }"
+    error, report = error_of(write(tmp_path / "m.onnx", text, c=f32(1e6), w=normal(8, 8)), {"x": normal(4, 8)})
+    assert error < 1e-6
+    assert "too large" in kept(report)["node_big"].reason
+
+
+def test_a_tiny_epsilon_does_not_become_zero(tmp_path):
+    text = "g (float[2, 4] x) => (float[2, 4] y) { size = Abs(x) d = Add(size, eps) y = Div(x, d) }"
+    path = write(tmp_path / "m.onnx", text, eps=f32(1e-12))
+    zeros = np.zeros((2, 4), np.float32)
+    assert np.isnan(naive_fp16(path, x=zeros)).all()
+    model, report = rewritten(path)
+    assert "1e-12 is too small" in kept(report)["node_d"].reason
+    np.testing.assert_array_equal(run_rounded(model, x=zeros)["y"], 0)
+
+
+def test_data_finds_an_overflow_that_no_pattern_shows(tmp_path):
+    path = graphs.encoder(tmp_path / "m.onnx", gains={0: 5e4})
+    feed = {"input_ids": i64([range(16)]), "attention_mask": i64([[1] * 12 + [0] * 4])}
+    error, _ = error_of(path, feed)
+    assert np.isnan(error) or error >= 0.1
+    error, report = error_of(path, feed, calib_data=[feed])
+    assert error < 5e-3
+    measured = {name for name, each in kept(report).items() if "measured" in each.reason}
+    assert measured == {"node_up0", "node_act0", "node_down0"}
+
+    error, report = error_of(path, feed, "bf16_fp16", calib_data=[feed])
+    assert error < 2e-2
+    assert {kept(report)[name].type for name in measured} == {"bf16"}
+    assert report.nodes["fp16"] > report.nodes["bf16"]

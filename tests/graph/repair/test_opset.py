@@ -1,0 +1,31 @@
+import pytest
+
+from modelgym_cli.graph.repair.opset import OpsetError, convert_opset
+from tests.support.graphs import error_of, i64, normal, write
+from tests.support.precision import (
+    node,
+    normalized,
+)
+
+
+def test_opset_9_is_converted(tmp_path):
+    text = "g (float[2, 3, 4] x) => (float[2, 3, 4] y) { c = Clip<min = -1.0, max = 1.0>(x) y = Softmax<axis = 1>(c) }"
+    assert error_of(write(tmp_path / "m.onnx", text, opset=9), {"x": normal(2, 3, 4)})[0] < 2e-3
+
+
+def test_opset_18_is_lowered_to_17():
+    text = """g (float[2, 5] x) => (float[2, 1] y, float[2, 2] b) {
+        a, b = Split<axis = 1, num_outputs = 2>(x) y = ReduceMean(a, axes) }"""
+    model = normalized(write("m.onnx", text, opset=18, axes=i64([1])))
+    convert_opset(model, 17)
+    assert model.opset_imports[""] == 17
+    assert node(model, "node_a").inputs[1].const_value.numpy().tolist() == [3, 2]
+    assert list(node(model, "node_y").attributes["axes"].value) == [1]
+
+
+def test_a_node_that_needs_opset_18_is_named():
+    text = "g (float[2, 5] x, int64[1] axes) => (float[2, 1] y) { y = ReduceMean(x, axes) }"
+    model = normalized(write("m.onnx", text, opset=18))
+    with pytest.raises(OpsetError, match="ReduceMean 'node_y' has axes that are not constant"):
+        convert_opset(model, 17)
+    assert model.opset_imports[""] == 18
