@@ -11,6 +11,7 @@ from modelgym_cli.graph.editing import (
     constant_scalar,
     constant_tensor,
     input_at,
+    inputs_of,
     is_one_minus,
     op_of,
 )
@@ -175,9 +176,11 @@ def _axis_held_by(size: ir.Value | None, inputs: Mapping[ir.Value, TensorSpec]) 
             return None
         index = int(indices.item())
         node = _size_producer(node.inputs[0])
-    if node is None or op_of(node) != "Shape" or node.inputs[0] not in inputs:
+    if node is None or op_of(node) != "Shape":
         return None
-    spec = inputs[node.inputs[0]]
+    spec = inputs.get(inputs_of(node)[0])
+    if spec is None:
+        return None
     axes = range(len(spec.axes))[node.attributes.get_int("start", 0) : node.attributes.get_int("end")]
     if index is None and len(axes) != 1:
         return None

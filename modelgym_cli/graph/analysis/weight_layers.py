@@ -55,7 +55,7 @@ class WeightLayer:
     @property
     def is_linear(self) -> bool:
         """Whether it applies a matrix to the activation's last axis, which is what smoothing needs."""
-        if self.is_convolution or self.node.attributes.get_int("transA", 0):
+        if self.is_convolution or self.node.attributes.get_int("transA", 0) != 0:
             return False
         return self.weight_slot == 1 and len(self.weight.shape) == 2
 
@@ -184,7 +184,7 @@ def _scale_from_before(value: ir.Value, scales: Mapping[str, float]) -> float | 
     while pending:
         current = pending.pop()
         if current.name in scales:
-            found.append(scales[current.name])
+            found.append(scales[current.name or ""])
             continue
         node = current.producer()
         if node is None or op_of(node) not in _WITHIN_INPUT_RANGE:
@@ -200,6 +200,6 @@ def _scale_from_after(value: ir.Value, scales: Mapping[str, float]) -> float | N
     while reshaped := [user.outputs[0] for user in users_of(value) if op_of(user) in _SAME_VALUES]:
         for each in reshaped:
             if each.name in scales:
-                return scales[each.name]
+                return scales[each.name or ""]
         value = reshaped[0]
     return None

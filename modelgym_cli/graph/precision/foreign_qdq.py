@@ -97,7 +97,7 @@ def _is_asymmetric(node: ir.Node) -> bool:
 def _scale_and_zero_point(node: ir.Node) -> tuple[Array, Array]:
     scale = constant_array(node.inputs[1])
     zero = np.zeros((), np.uint8) if input_at(node, 2) is None else constant_array(node.inputs[2])
-    if scale is None or zero is None or node.attributes.get_int("block_size", 0):
+    if scale is None or zero is None or node.attributes.get_int("block_size", 0) != 0:
         raise _refusal("has asymmetric scales that are blocked or not constant", [node])
     return scale, zero
 

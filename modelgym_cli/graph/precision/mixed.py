@@ -71,7 +71,8 @@ def convert_floats(
     opset = opset_of(model)
     kept = []
     for node in facts.float_nodes:
-        verdict = _Verdict(reason=keep[node.name]) if node.name in keep else _judge(node, facts)
+        name = node.name or ""
+        verdict = _Verdict(reason=keep[name]) if name in keep else _judge(node, facts)
         dtype = target
         if verdict is not None:
             dtype = overflow_type if verdict.range_only else _FP32
@@ -82,7 +83,7 @@ def convert_floats(
             facts.narrowed[node] = dtype
         # TensorRT works out a constant expression once, at build time, so its type is not worth reporting.
         if verdict is not None and not facts.magnitudes.folded.issuperset(node.outputs):
-            kept.append(KeptNode(node.name or "", node.op_type, FLOAT_LABELS[dtype], verdict.reason))
+            kept.append(KeptNode(name, node.op_type, FLOAT_LABELS[dtype], verdict.reason))
     soften_masks(model, facts.masking, MASK_MAGNITUDE[target])
     apply_types(model, facts.narrowed)
     return kept
