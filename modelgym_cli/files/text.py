@@ -20,9 +20,9 @@ def open_text(path: Path) -> TextIO:
     with path.open("rb") as file:
         sample = _read_sample(file)
     # Left to itself, the library takes a short line such as "£5" for Chinese in UTF-16, or for Windows-1252.
-    # So it is offered UTF-16 and UTF-32 where zero bytes point to them, and only there does it judge how the text
+    # So it is offered unmarked UTF-16 where the text starts with zero bytes, and only there judges how it
     # looks. Elsewhere a chunk of one byte makes it take the first encoding that decodes the whole sample.
-    has_zeros = b"\0" in sample
+    has_zeros = b"\0" in sample[:16]
     match = charset_normalizer.from_bytes(
         sample,
         cp_isolation=["utf_8", "utf_16", *(_WIDE_ENCODINGS if has_zeros else ["cp1252"])],

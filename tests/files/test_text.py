@@ -37,6 +37,12 @@ def test_windows_1252_is_read_with_a_warning(line, caplog):
     assert "read as Windows-1252" in caplog.text
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
+def test_a_stray_zero_byte_does_not_change_the_encoding(encoding):
+    content = "the café costs 5 €\0\n"
+    assert read(content.encode(encoding)) == content
+
+
 @pytest.mark.parametrize("encoding", UNMARKED)
 @pytest.mark.parametrize("content", ["the café\n", "x 2.5\n", "".join(WESTERN)])
 def test_wide_encodings_need_no_byte_order_mark(content, encoding, caplog):

@@ -137,7 +137,7 @@ def _strings_in_graph(graph: Any) -> list[str | bytes]:
 
 def _external_tensors(model: Any) -> list[Any]:
     """Return the tensors whose data is in other files: the initializers, and then the nodes' attributes."""
-    initializers = []
+    initializers: list[Any] = []
     attributes = []
     for body in (model.graph, *model.functions):
         for graph in graphs_in(body):
