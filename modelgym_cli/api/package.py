@@ -6,7 +6,6 @@ import logging
 import re
 import secrets
 import shutil
-from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,70 +15,99 @@ from modelgym_cli.errors import InputError, choices_hint
 from modelgym_cli.files.inputs import StrPath, sha256_of
 from modelgym_cli.files.outputs import atomic_write, check_outputs, folder_lock, write_error
 from modelgym_cli.formats.manifest import Manifest, as_text
-from modelgym_cli.tensors.profiles import Profile
-from modelgym_cli.tensors.signature import TensorSpec
+from modelgym_cli.formats.triton_config import TritonConfig, triton_config
 from modelgym_cli.trt.runtime.plan import maker_of, read_plan
 
 _log = logging.getLogger(__name__)
 
-_TYPES = {"float32": "FP32", "float16": "FP16", "bfloat16": "BF16"}
-_TYPES |= {name: name.upper() for name in ("bool", "int8", "int32", "int64", "uint8")}
 _CONFIG_CHOICES = ("keep", "replace")
-_QUEUE_MICROSECONDS = 100
 
 
 @dataclass(frozen=True)
 class PackageResult:
+    """What `package` did."""
+
     folder: Path
+    """The model's folder in the repository."""
     version: int
+    """The version that holds the engine."""
     is_new: bool
     """False if the newest version already was this engine."""
     max_batch_size: int
+    """The largest batch that Triton may form for this engine, or 0 if it must not batch requests."""
     config_written: bool
+    """False if an existing config.pbtxt was kept."""
 
     def to_json(self) -> dict[str, Any]:
+        """Return what `--json` prints."""
         return {**vars(self), "folder": str(self.folder)}
 
 
 def package(engine: StrPath, triton: StrPath, *, name: str | None = None, config: str | None = None) -> PackageResult:
-    """Add the engine to the repository `triton` as the next version of the model `name`.
+    """Add an engine to a Triton model repository, as the next version of a model.
 
-    A config.pbtxt that mgym wrote for the same interface stays, with any edits. For any other,
-    `config` must say 'keep' or 'replace'.
+    Args:
+        engine: The engine file.
+        triton: The repository's folder, which is made if it does not exist.
+        name: The model's name. By default it is the engine file's, without the suffix.
+        config: What to do with an existing config.pbtxt: 'keep' it, or 'replace' it and keep a copy. By default one
+            that mgym wrote for the same interface stays, with any edits, and any other is an error.
     """
-    path, name = Path(engine), Path(engine).stem if name is None else name
+    path = Path(engine)
+    if name is None:
+        name = path.stem
     if not re.fullmatch(r"\w[\w.-]*", name, re.ASCII):
         raise InputError(f"'{name}' cannot name a Triton model.", "Give --name letters, digits, '.', '_' and '-'.")
     if config is not None and config.lower() not in _CONFIG_CHOICES:
         raise InputError(f"--config is '{config}'.", choices_hint(config, _CONFIG_CHOICES, "The choices are"))
     plan, _ = read_plan(path)
-    known, folder = describe_engine(path), Path(triton, name)
-    largest = _max_batch_size(known.inputs, known.outputs, known.profiles)
-    body = "\n".join(_config_lines(name, known.inputs, known.outputs, known.profiles, largest)) + "\n"
-    header = f"# Written by mgym for the interface {hashlib.sha256(body.encode()).hexdigest()[:16]}.\n"
-    check_outputs([file := folder / "config.pbtxt"], [path])
+    info = describe_engine(path)
+    new_config = triton_config(name, info.inputs, info.outputs, info.profiles)
+    folder = Path(triton, name)
+    config_path = folder / "config.pbtxt"
+    check_outputs([config_path], [path])
     if maker_of(plan) == "rtx":
         _log.warning("This is a TensorRT-RTX engine. Triton loads only engines from its own TensorRT version.")
     with folder_lock(folder):
-        old = file.read_bytes() if file.exists() else None
-        choice = "replace" if old is None else config.lower() if config else None
-        if choice is None and header.encode() not in (old or b""):
-            raise InputError(
-                f"{file} was not written for an engine with these inputs, outputs and profiles.",
-                "Add --config keep or --config replace, which keeps a copy. Or give another --name.",
-            )
-        if choice == "replace" and old != (header + body).encode():
-            copies = (folder / f"config.pbtxt.{number}.old" for number in itertools.count(1))
-            writes = [] if old is None else [(next(each for each in copies if not each.exists()), old)]
-            for target, content in [*writes, (file, (header + body).encode())]:
-                with atomic_write(target) as stream:
-                    stream.write(content)
-        version, is_new = _add_version(folder, plan, known.manifest)
-    return PackageResult(folder, version, is_new, largest, choice == "replace")
+        config_written = _should_write_config(config_path, new_config, config)
+        if config_written:
+            _write_config(config_path, new_config)
+        version, is_new = _add_version(folder, plan, info.manifest)
+    return PackageResult(folder, version, is_new, new_config.max_batch_size, config_written)
+
+
+def _should_write_config(path: Path, config: TritonConfig, choice: str | None) -> bool:
+    """Decide whether to write the config, or raise an error if the user must choose."""
+    if not path.exists():
+        return True
+    if choice is not None:
+        return choice.lower() == "replace"
+    if config.header not in path.read_bytes():
+        raise InputError(
+            f"{path} was not written for an engine with these inputs, outputs and profiles.",
+            "Add --config keep or --config replace, which keeps a copy. Or give another --name.",
+        )
+    return False
+
+
+def _write_config(path: Path, config: TritonConfig) -> None:
+    """Write the config, and keep a numbered copy of a different one that it replaces."""
+    content = config.header + config.body
+    if path.exists():
+        old_content = path.read_bytes()
+        if old_content == content:
+            return
+        backups = (path.with_name(f"{path.name}.{number}.old") for number in itertools.count(1))
+        with atomic_write(next(backup for backup in backups if not backup.exists())) as file:
+            file.write(old_content)
+    with atomic_write(path) as file:
+        file.write(content)
 
 
 def _add_version(folder: Path, plan: bytes, manifest: Manifest | None) -> tuple[int, bool]:
-    newest = max((int(each.name) for each in folder.iterdir() if re.fullmatch("[0-9]+", each.name)), default=0)
+    """Add the plan as the next version unless it is the newest already. Return its version, and whether it is new."""
+    versions = [int(entry.name) for entry in folder.iterdir() if re.fullmatch("[0-9]+", entry.name)]
+    newest = max(versions, default=0)
     served = folder / str(newest) / "model.plan"
     if served.is_file() and sha256_of([served]) == hashlib.sha256(plan).hexdigest():
         return newest, False
@@ -96,45 +124,3 @@ def _add_version(folder: Path, plan: bytes, manifest: Manifest | None) -> tuple[
     finally:
         shutil.rmtree(staging, ignore_errors=True)
     return newest + 1, True
-
-
-def _max_batch_size(inputs: Sequence[TensorSpec], outputs: Sequence[TensorSpec], profiles: Sequence[Profile]) -> int:
-    """0 unless Triton may join requests along one named axis that leads every tensor and can be 1."""
-    leading = {spec.axes[0] if spec.axes and not spec.holds_shape else 0 for spec in (*inputs, *outputs)}
-    if any(isinstance(axis, int) for axis in leading) or len(leading) > 1 or None in leading:
-        return 0
-    ranges = {(bounds.min[0], bounds.max[0]) for bounds in profiles[0].values()}
-    low, high = ranges.pop()
-    return high if low <= 1 and not ranges else 0
-
-
-def _config_lines(
-    name: str, inputs: Sequence[TensorSpec], outputs: Sequence[TensorSpec], profiles: Sequence[Profile], largest: int
-) -> Iterator[str]:
-    yield from (f"name: {_quoted(name)}", 'platform: "tensorrt_plan"', f"max_batch_size: {largest}")
-    for role, spec in [*(("input", each) for each in inputs), *(("output", each) for each in outputs)]:
-        if spec.dtype not in _TYPES or spec.shape is None:
-            raise InputError(
-                f"Triton cannot describe '{spec.name}', which is {spec.dtype} {spec.shape_text()}.",
-                "Give it a plain type and a known rank in the model.",
-            )
-        dims = [axis if isinstance(axis, int) else -1 for axis in spec.axes[bool(largest) :]]
-        yield from (f"{role} {{", f"  name: {_quoted(spec.name)}", f"  data_type: TYPE_{_TYPES[spec.dtype]}")
-        # Triton has no tensor without axes, and takes one of a single element in its place.
-        yield f"  dims: {dims}" if dims else "  dims: [1]\n  reshape { shape: [] }"
-        yield "  is_shape_tensor: true\n}" if spec.holds_shape else "}"
-    if largest:
-        pinned = sorted(
-            {bounds.max[0] for profile in profiles[1:] for bounds in profile.values() if bounds.min == bounds.max}
-        )
-        preferred = [size for size in pinned if 1 < size <= largest]
-        yield "dynamic_batching {"
-        yield from [f"  preferred_batch_size: {preferred}"] if preferred else []
-        yield f"  max_queue_delay_microseconds: {_QUEUE_MICROSECONDS}\n}}"
-    numbers = ", ".join(f'"{index}"' for index in range(len(profiles)))
-    yield f"instance_group {{\n  kind: KIND_GPU\n  count: 1\n  profile: [{numbers}]\n}}"
-
-
-def _quoted(text: str) -> str:
-    """Protobuf's text form reads any byte from three octal digits."""
-    return '"' + "".join(chr(b) if 32 <= b < 127 and chr(b) not in '"\\' else f"\\{b:03o}" for b in text.encode()) + '"'

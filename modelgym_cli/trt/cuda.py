@@ -15,21 +15,28 @@ from modelgym_cli.errors import InputError, MgymError, ToolError, UnavailableErr
 
 @dataclass(frozen=True)
 class Gpu:
+    """One GPU, as the CUDA driver describes it."""
+
     name: str
+    """The product name, such as 'NVIDIA H100'."""
     compute_capability: int
-    """90 for 9.0."""
+    """The compute capability without its dot: 90 for 9.0."""
     memory_bytes: int
+    """The total device memory."""
     cuda_driver: str
+    """The newest CUDA version that the driver supports, such as '12.8'."""
 
     def __str__(self) -> str:
         return f"{self.name} (compute capability {self.compute_capability / 10})"
 
     def to_json(self) -> dict[str, Any]:
+        """Return the fields as JSON values."""
         return asdict(self)
 
 
 @functools.cache
 def driver() -> Any:
+    """Return CUDA's driver API, initialized."""
     api = require("cuda.bindings.driver", "rtx", "Using the GPU")
     try:
         (status,) = api.cuInit(0)
@@ -45,7 +52,7 @@ def _no_gpu(reason: str) -> UnavailableError:
 
 
 def checked(result: tuple[Any, ...]) -> Any:
-    """A driver call's value, or its status as an error."""
+    """Return the value of a driver call, or raise its status as an error."""
     status, *values = result
     if not int(status):
         return values[0] if values else None
@@ -55,6 +62,7 @@ def checked(result: tuple[Any, ...]) -> Any:
 
 
 def describe_gpu(index: int) -> Gpu:
+    """Describe the GPU with this index, or raise an error that says why there is none."""
     api = driver()
     count = checked(api.cuDeviceGetCount())
     if not 0 <= index < count:
@@ -73,6 +81,7 @@ def describe_gpu(index: int) -> Gpu:
 
 
 def find_gpu(index: int = 0) -> Gpu | None:
+    """Describe the GPU with this index, or return None on a machine without a usable one."""
     try:
         return describe_gpu(index)
     except UnavailableError:
@@ -83,15 +92,17 @@ class Device:
     """One GPU's primary context, which TensorRT and PyTorch share, and a stream of our own on it."""
 
     def __init__(self, index: int) -> None:
-        self.gpu, self.index = describe_gpu(index), index
-        self._api = api = driver()
+        self.gpu = describe_gpu(index)
+        self.index = index
+        self._api = driver()
         self._context = _primary_context(index)
         with self.current():
-            self._stream = checked(api.cuStreamCreate(api.CUstream_flags.CU_STREAM_NON_BLOCKING.value))
+            self._stream = checked(self._api.cuStreamCreate(self._api.CUstream_flags.CU_STREAM_NON_BLOCKING.value))
         self.stream = int(self._stream)
 
     @contextmanager
     def current(self) -> Iterator[None]:
+        """Make this GPU's context the calling thread's current one."""
         checked(self._api.cuCtxPushCurrent(self._context))
         try:
             yield
@@ -99,26 +110,28 @@ class Device:
             self._api.cuCtxPopCurrent()
 
     def allocate(self, size: int) -> int:
+        """Allocate `size` bytes of device memory, and return their address."""
         return int(checked(self._api.cuMemAlloc(max(size, 1))))
 
     def release(self, address: int) -> None:
-        """From any thread, and also after `close`."""
+        """Free memory from `allocate`. This works from any thread, and also after `close`."""
         if address:
             with self.current():
                 self._api.cuMemFree(address)
 
     def used_memory(self) -> int:
-        """By every process on this GPU."""
+        """Return the bytes that all processes together use on this GPU."""
         with self.current():
             status, free, total = self._api.cuMemGetInfo()
         checked((status,))
         return int(total - free)
 
     def synchronize(self) -> None:
+        """Wait for the work queued on the stream."""
         checked(self._api.cuStreamSynchronize(self._stream))
 
     def capture(self, enqueue: Callable[[], None]) -> Any | None:
-        """Record work as a graph without running it. None if it cannot be recorded."""
+        """Record what `enqueue` queues as a CUDA graph, without running it. Return None if that fails."""
         api = self._api
         mode = api.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL
         checked(api.cuStreamBeginCapture(self._stream, mode))
@@ -132,15 +145,18 @@ class Device:
         if int(status):
             return None
         try:
-            return checked(api.cuGraphInstantiate(graph, 0)) if recorded else None
+            if not recorded:
+                return None
+            return checked(api.cuGraphInstantiate(graph, 0))
         finally:
             api.cuGraphDestroy(graph)
 
     def launch(self, graph: Any) -> None:
+        """Queue a graph from `capture`."""
         checked(self._api.cuGraphLaunch(graph, self._stream))
 
     def time(self, enqueue: Callable[[], None], runs: int) -> list[float]:
-        """The GPU milliseconds of each run, between CUDA events."""
+        """Return the GPU milliseconds of each run, measured between CUDA events."""
         api = self._api
         events = [checked(api.cuEventCreate(0)) for _ in range(2 * runs)]
         pairs = list(zip(events[::2], events[1::2], strict=True))
@@ -156,21 +172,23 @@ class Device:
                 api.cuEventDestroy(event)
 
     def discard(self, graph: Any) -> None:
+        """Destroy a graph from `capture`."""
         self._api.cuGraphExecDestroy(graph)
 
     def close(self) -> None:
+        """Destroy the stream. The context stays."""
         self._api.cuStreamDestroy(self._stream)
 
 
 @functools.cache
 def _primary_context(index: int) -> Any:
-    """Kept for the life of the process: TensorRT holds on to kernels that it loaded into the context."""
+    """Retain a context for the life of the process, since TensorRT holds on to kernels that it loaded into it."""
     api = driver()
     return checked(api.cuDevicePrimaryCtxRetain(checked(api.cuDeviceGet(index))))
 
 
 class Buffer:
-    """Device memory with a pinned twin on the host. It grows when asked to, and never shrinks."""
+    """Device memory with pinned host memory of the same size. It grows when asked to, and never shrinks."""
 
     def __init__(self, stream: int) -> None:
         self._api = driver()
@@ -180,6 +198,7 @@ class Buffer:
         self.host_address = 0
 
     def reserve(self, size: int) -> None:
+        """Make room for `size` bytes. Growing changes both addresses and loses the contents."""
         # TensorRT wants a real address even for an empty tensor.
         size = max(size, 1)
         if size > self._capacity:
@@ -189,25 +208,31 @@ class Buffer:
             self._capacity = size
 
     def view(self, shape: tuple[int, ...], dtype: str) -> NDArray[Any]:
-        """The host memory as an array, valid until the buffer grows or is freed."""
+        """Return the host memory as an array, which is valid until the buffer grows or is freed."""
         memory = (ctypes.c_byte * self._capacity).from_address(self.host_address)
         return np.ndarray(shape, np.dtype(dtype), memoryview(memory))
 
     def upload(self, size: int) -> None:
+        """Queue a copy of the first `size` bytes from the host to the device."""
         if size:
             checked(self._api.cuMemcpyHtoDAsync(self.device_address, self.host_address, size, self._stream))
 
     def download(self, size: int) -> None:
+        """Queue a copy of the first `size` bytes from the device to the host."""
         if size:
             checked(self._api.cuMemcpyDtoHAsync(self.host_address, self.device_address, size, self._stream))
 
     def fill(self, byte: int) -> None:
+        """Queue a write of this byte over all of the device memory."""
         if self._capacity:
             checked(self._api.cuMemsetD8Async(self.device_address, byte, self._capacity, self._stream))
 
     def free(self) -> None:
+        """Free the memory on both sides."""
         if self.device_address:
             self._api.cuMemFree(self.device_address)
         if self.host_address:
             self._api.cuMemFreeHost(self.host_address)
-        self._capacity = self.device_address = self.host_address = 0
+        self._capacity = 0
+        self.device_address = 0
+        self.host_address = 0

@@ -13,18 +13,21 @@ from modelgym_cli.trt.sdk import Sdk
 _default_logger = logging.getLogger("modelgym_cli.tensorrt")
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, kw_only=True)
 class Transcript:
     """What TensorRT logged during one piece of work."""
 
     logger: Any
-    """Where else it goes: a `logging.Logger`, or the caller's own TensorRT logger."""
+    """Where each message is passed on to: a `logging.Logger`, or the caller's own TensorRT logger."""
     thread: int = field(default_factory=threading.get_ident)
     errors: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
 
     def first_error(self) -> str:
-        return " ".join(self.errors[0].split())[:500] if self.errors else "it gave no reason"
+        """Return the first error as one short line, for a message."""
+        if not self.errors:
+            return "it gave no reason"
+        return " ".join(self.errors[0].split())[:500]
 
 
 _open: list[Transcript] = []
@@ -32,9 +35,11 @@ _open: list[Transcript] = []
 
 @contextmanager
 def transcript(logger: Any = None) -> Iterator[Transcript]:
-    """With no logger of its own, it uses that of the work that it is part of."""
-    outer = [each.logger for each in list(_open) if each.thread == threading.get_ident()]
-    record = Transcript(logger or (outer[-1] if outer else _default_logger))
+    """Collect what TensorRT logs inside the block. With no `logger`, the enclosing transcript's is used."""
+    if not logger:
+        enclosing = _innermost_on_this_thread()
+        logger = enclosing.logger if enclosing else _default_logger
+    record = Transcript(logger=logger)
     _open.append(record)
     try:
         yield record
@@ -44,19 +49,32 @@ def transcript(logger: Any = None) -> Iterator[Transcript]:
 
 @functools.cache
 def sdk_logger(sdk: Sdk) -> Any:
-    """One for the whole process, since TensorRT keeps the first logger it sees and ignores later ones."""
+    """Return the process's one TensorRT logger. TensorRT keeps the first that it sees, and ignores later ones."""
 
     class Logger(sdk.api.ILogger):  # type: ignore[misc, name-defined]
         def log(self, severity: Any, message: str) -> None:
-            listeners = list(_open)
-            # Work on this thread owns the message. One from TensorRT's own threads goes to everyone.
-            mine = [record for record in listeners if record.thread == threading.get_ident()]
-            for record in mine[-1:] or listeners or [Transcript(_default_logger)]:
+            for record in _recipients():
                 _deliver(record, severity, message)
 
     logger = Logger()
     sdk.api.init_libnvinfer_plugins(logger, "")
     return logger
+
+
+def _innermost_on_this_thread() -> Transcript | None:
+    thread = threading.get_ident()
+    # Other threads change the list, so go through a copy.
+    for record in _open[::-1]:
+        if record.thread == thread:
+            return record
+    return None
+
+
+def _recipients() -> list[Transcript]:
+    """Return who gets a message: the work on this thread, or everyone if it comes from TensorRT's own threads."""
+    if record := _innermost_on_this_thread():
+        return [record]
+    return list(_open) or [Transcript(logger=_default_logger)]
 
 
 def _deliver(record: Transcript, severity: Any, message: str) -> None:

@@ -12,18 +12,23 @@ _loaded: set[tuple[str, Path]] = set()
 
 
 def load_plugins(sdk: Sdk, paths: Iterable[StrPath]) -> None:
-    for given in paths:
-        read_head(Path(given), "plugin library")
-        path = Path(given).resolve()
-        if (sdk.name, path) in _loaded:
-            continue
-        hint = f"It must be a shared library built against {sdk}. ldd shows what it lacks."
-        try:
-            # Older plugins register themselves as they load.
-            library = ctypes.CDLL(str(path), ctypes.RTLD_GLOBAL)
-        except OSError as error:
-            raise InputError(f"Cannot load the plugin {given}: {first_line(error)}", hint) from error
-        offers_creators = any(hasattr(library, symbol) for symbol in ("getCreators", "getPluginCreators"))
-        if offers_creators and not sdk.api.get_plugin_registry().load_library(str(path)):
-            raise InputError(f"{sdk} refuses the plugin {given}.", hint)
-        _loaded.add((sdk.name, path))
+    """Register the plugins of each library, once in the life of the process."""
+    for path in map(Path, paths):
+        read_head(path, "plugin library")
+        key = (sdk.name, path.resolve())
+        if key not in _loaded:
+            _load_library(sdk, path)
+            _loaded.add(key)
+
+
+def _load_library(sdk: Sdk, path: Path) -> None:
+    absolute = str(path.resolve())
+    hint = f"It must be a shared library built against {sdk}. ldd shows what it lacks."
+    try:
+        # Older plugins register themselves as they load.
+        library = ctypes.CDLL(absolute, ctypes.RTLD_GLOBAL)
+    except OSError as error:
+        raise InputError(f"Cannot load the plugin {path}: {first_line(error)}", hint) from error
+    offers_creators = hasattr(library, "getCreators") or hasattr(library, "getPluginCreators")
+    if offers_creators and not sdk.api.get_plugin_registry().load_library(absolute):
+        raise InputError(f"{sdk} refuses the plugin {path}.", hint)

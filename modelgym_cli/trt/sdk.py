@@ -20,6 +20,7 @@ from modelgym_cli.trt.cuda import Gpu, find_gpu
 
 SDK_MODULES = {"tensorrt": "tensorrt", "rtx": "tensorrt_rtx"}
 _TITLES = {"tensorrt": "TensorRT", "rtx": "TensorRT-RTX"}
+_SUITS = {"tensorrt": "any NVIDIA GPU", "rtx": "RTX GPUs, or building with no GPU"}
 _OLDEST = {"tensorrt": (10, 3), "rtx": (1, 4)}
 # The compute capabilities in NVIDIA's support matrix for RTX.
 _RTX_GPUS = frozenset({75, 80, 86, 89, 120, 121})
@@ -37,86 +38,104 @@ NAMES_IN_OTHER_RELEASES = (
     "90",
     "100",
 )
+_SLOW_QUANTIZATION = (
+    "On an H100, TensorRT-RTX 1.6 runs INT8 and FP8 transformers slower than fp16 ones, so there they "
+    "only make the engine smaller. Compare both with mgym bench."
+)
+_WRONG_FP32_CONVOLUTIONS = (
+    "On an H100, TensorRT-RTX 1.6 gives an fp32 ResNet-50 wrong results on many runs. Run mgym verify."
+)
 
 
 @dataclass(frozen=True)
 class Sdk:
+    """An imported TensorRT or TensorRT-RTX."""
+
     name: str
     """'tensorrt' or 'rtx'."""
     version: str
     api: Any
-    """NVIDIA's module."""
+    """NVIDIA's Python module."""
 
     def __str__(self) -> str:
         return f"{_TITLES[self.name]} {self.version}"
 
     def to_json(self) -> dict[str, str]:
+        """Return the name and the version, as a manifest records them."""
         return {"name": self.name, "version": self.version}
 
     @property
     def release(self) -> tuple[int, ...]:
+        """The major and minor version."""
         return tuple(int(part) for part in re.findall(r"\d+", self.version)[:2])
 
     @property
     def version_number(self) -> int:
-        """As in a calibration cache's header: 100300 for 10.3.0."""
+        """The version as a calibration cache's header gives it: 100300 for 10.3.0."""
         major, minor, patch = map(int, [*re.findall(r"\d+", self.version), "0"][:3])
         return major * 10000 + minor * 100 + patch
 
     @property
     def has_weak_typing(self) -> bool:
+        """Whether builder flags can set the precision, which ended with TensorRT 10."""
         return "FP16" in self.members("BuilderFlag")
 
     @property
     def has_lean_runtime(self) -> bool:
+        """Whether it has a runtime for a version-compatible engine to embed."""
         return self.name != "rtx"
 
     @property
     def unsupported_settings(self) -> dict[str, str]:
         """The builder settings that it cannot follow, each with the alternative."""
-        lacking = {}
+        unsupported = {}
         if not self.has_weak_typing:
-            lacking["weakly_typed"] = "Only TensorRT 10 has it. Drop the flag: --precision works without it."
+            unsupported["weakly_typed"] = "Only TensorRT 10 has it. Drop the flag: --precision works without it."
         if not self.members("TilingOptimizationLevel"):
-            lacking["tiling_optimization_level"] = "Drop the flag, or upgrade TensorRT."
+            unsupported["tiling_optimization_level"] = "Drop the flag, or upgrade TensorRT."
         if self.name == "rtx":
-            lacking["hardware_compatibility_level"] = (
+            unsupported["hardware_compatibility_level"] = (
                 "Its engines run on Ampere and later by default. --compute-capability 86,89 names the targets."
             )
         else:
-            lacking["compute_capability"] = "It builds for this GPU. For others, use --hardware-compatibility-level."
-        return lacking
+            unsupported["compute_capability"] = (
+                "It builds for this GPU. For others, use --hardware-compatibility-level."
+            )
+        return unsupported
 
     @property
     def ignored_settings(self) -> dict[str, str]:
         """The builder settings that cannot change its engines, each with the reason."""
-        return {"timing_cache": f"{self} times no kernels when it builds"} if self.name == "rtx" else {}
+        if self.times_kernels:
+            return {}
+        return {"timing_cache": f"{self} times no kernels when it builds"}
 
     @property
     def builds_without_gpu(self) -> bool:
+        """Whether it can build on a machine with no GPU."""
         return self.name == "rtx"
 
     @property
     def times_kernels(self) -> bool:
-        """As it builds, so that two builds on one GPU would disturb each other."""
+        """Whether it times kernels as it builds, so that two builds on one GPU would disturb each other."""
         return self.name != "rtx"
 
     @property
     def compiles_at_load(self) -> bool:
-        """RTX makes its kernels when a context is created, and takes a runtime config for that."""
+        """Whether it compiles its kernels when a context is created, and takes a runtime config for that."""
         return self.name == "rtx"
 
     @property
     def unbuildable_operators(self) -> frozenset[str]:
-        """The parser claims these, and the builder then fails on them."""
+        """The operators that the parser accepts and the builder then fails on."""
         return frozenset({"NonMaxSuppression", "NonZero"} if self.name == "rtx" else ())
 
     @property
     def capabilities(self) -> SdkCapabilities:
-        """On an H100, RTX 1.4 and 1.6 give inf for fp16 per-channel scales and garbage for FP8 Conv.
+        """The quantized and bf16 layers that it builds correctly.
 
-        They cannot build INT8 Conv. 1.7 can, and is not known to have mended the other two. None builds a
-        bf16 ConvTranspose.
+        On an H100, RTX 1.4 and 1.6 give inf for fp16 per-channel scales and garbage for FP8 Conv, and cannot build
+        INT8 Conv. 1.7 can, and is not known to have fixed the other two. None builds a bf16 ConvTranspose.
         """
         if self.name != "rtx":
             return SdkCapabilities()
@@ -124,62 +143,69 @@ class Sdk:
             int8_conv=self.release >= (1, 7), fp8_conv=False, per_channel_matmul=False, bf16_conv_transpose=False
         )
 
-    def quantization_caveat(self, gpu: Gpu | None) -> str | None:
-        if self.name != "rtx" or (gpu and gpu.compute_capability in _RTX_GPUS):
-            return None
-        return (
-            "On an H100, TensorRT-RTX 1.6 runs INT8 and FP8 transformers slower than fp16 ones, so there they "
-            "only make the engine smaller. Compare both with mgym bench."
-        )
-
-    def fp32_convolution_caveat(self, gpu: Gpu | None) -> str | None:
-        if gpu is None or not self.gpu_caveat(gpu):
-            return None
-        return "On an H100, TensorRT-RTX 1.6 gives an fp32 ResNet-50 wrong results on many runs. Run mgym verify."
-
     def members(self, enum: str) -> dict[str, Any]:
-        """An enum's members by name, since their values move between versions. Empty if it is absent."""
-        return dict(getattr(getattr(self.api, enum, None), "__members__", {}))
+        """Return an enum's members by name, since their values move between releases. An absent enum has none."""
+        if not hasattr(self.api, enum):
+            return {}
+        return dict(getattr(self.api, enum).__members__)
+
+    def supports(self, gpu: Gpu | None) -> bool:
+        """Return whether NVIDIA supports this SDK on the GPU. RTX is not assumed to support an unknown one."""
+        if self.name != "rtx":
+            return True
+        return gpu is not None and gpu.compute_capability in _RTX_GPUS
 
     def gpu_caveat(self, gpu: Gpu) -> str | None:
-        if self.name != "rtx" or gpu.compute_capability in _RTX_GPUS:
+        """Return a warning if the GPU is unsupported."""
+        if self.supports(gpu):
             return None
         outcome = "refuses" if self.release >= (1, 7) else "is not supported by NVIDIA on"
         return f"{self} {outcome} the {gpu}. Use the full SDK there: {install_command('tensorrt')}"
 
+    def quantization_caveat(self, gpu: Gpu | None) -> str | None:
+        """Return a warning for a quantized build, if the GPU is unsupported or unknown."""
+        return None if self.supports(gpu) else _SLOW_QUANTIZATION
+
+    def fp32_convolution_caveat(self, gpu: Gpu | None) -> str | None:
+        """Return a warning for an fp32 build with convolutions, if the GPU is known to be unsupported."""
+        return None if gpu is None or self.supports(gpu) else _WRONG_FP32_CONVOLUTIONS
+
 
 def sdk_choice(choice: str | None) -> str:
-    """The caller's choice, else MGYM_SDK, else 'auto'."""
+    """Return the caller's choice of SDK, else MGYM_SDK's, else 'auto'."""
     name = (choice or os.environ.get("MGYM_SDK") or "auto").lower()
-    if name not in ("auto", *SDK_MODULES):
-        raise InputError(f"'{name}' is not an SDK.", choices_hint(name, ["auto", *SDK_MODULES], "SDKs"))
+    allowed = ["auto", *SDK_MODULES]
+    if name not in allowed:
+        raise InputError(f"'{name}' is not an SDK.", choices_hint(name, allowed, "SDKs"))
     return name
 
 
 def load_sdk(choice: str | None = None, *, prefer: str | None = None) -> Sdk:
-    """'auto' takes `prefer`, then TensorRT, then RTX. With no GPU it starts with RTX, which needs none."""
-    name = sdk_choice(choice)
-    order = list(SDK_MODULES) if name == "auto" else [name]
-    installed = [each for each in order if importlib.util.find_spec(SDK_MODULES[each])]
+    """Import the chosen SDK.
+
+    'auto' tries `prefer` first. Without that it starts with TensorRT, or with RTX where there is no GPU, since RTX
+    builds without one.
+    """
+    choice = sdk_choice(choice)
+    candidates = list(SDK_MODULES) if choice == "auto" else [choice]
+    installed = [name for name in candidates if importlib.util.find_spec(SDK_MODULES[name])]
+    if not installed:
+        raise _not_installed(candidates)
     if len(installed) > 1:
         first = prefer or ("tensorrt" if find_gpu() else "rtx")
-        installed.sort(key=lambda each: each != first)
+        installed.sort(key=lambda name: name != first)
     failures = []
-    for each in installed:
+    for name in installed:
         try:
-            return _import_sdk(each)
+            return _import_sdk(name)
         except UnavailableError as error:
             failures.append(error)
-    if failures:
-        raise failures[0]
-    commands = {
-        "tensorrt": f"{install_command('tensorrt')} (any NVIDIA GPU)",
-        "rtx": f"{install_command('rtx')} (RTX GPUs, or building with no GPU)",
-    }
-    raise MissingDependencyError(
-        f"{_TITLES[order[0]]} is not installed.",
-        "In mgym's checkout: " + " or ".join(commands[each] for each in order),
-    )
+    raise failures[0]
+
+
+def _not_installed(candidates: list[str]) -> MissingDependencyError:
+    commands = " or ".join(f"{install_command(name)} ({_SUITS[name]})" for name in candidates)
+    return MissingDependencyError(f"{_TITLES[candidates[0]]} is not installed.", f"In mgym's checkout: {commands}")
 
 
 def _import_sdk(name: str) -> Sdk:

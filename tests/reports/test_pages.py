@@ -11,7 +11,9 @@ NAME = '<script src="x">&[b]é'
 class Page(HTMLParser):
     def __init__(self, path):
         super().__init__()
-        self.tags, self.attributes, self.text = [], set(), ""
+        self.tags = []
+        self.attributes = set()
+        self.text = ""
         self.feed(Path(path).read_text())
 
     def handle_starttag(self, tag, attributes):
@@ -23,6 +25,7 @@ class Page(HTMLParser):
 
 
 def checked(path):
+    """Check that a page is self-contained and has its parts in order, and return its text."""
     page = Page(path)
     assert "script" not in page.tags
     assert not page.attributes & {"src", "href"}

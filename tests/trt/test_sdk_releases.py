@@ -19,24 +19,42 @@ SYMBOLS = [
     *("createNvOnnxParserRefitter_INTERNAL", "getNvOnnxParserVersion", "getBuilderPluginRegistry"),
     *("getPluginRegistry", "initLibNvInferPlugins"),
 ]
+# Every file of tests that runs an engine and is quick on a CPU.
+TESTS = [
+    "tests/support/stand_in/scenarios.py",
+    "tests/trt/runtime/test_context_pool.py",
+    "tests/trt/runtime/test_dlpack.py",
+    "tests/trt/runtime/test_engine.py",
+    "tests/trt/runtime/test_kernel_cache.py",
+    "tests/trt/runtime/test_plan.py",
+    "tests/trt/test_build_and_verify.py",
+    "tests/api/bench/test_backends.py",
+    "tests/api/inspect/test_engines.py",
+]
+
+
+def install_bindings(requirement, major, folder):
+    """Install NVIDIA's bindings, with empty libraries for them to load."""
+    pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--target", folder]
+    subprocess.run([*pip, requirement], check=True)
+    source = "".join(f"void *{symbol}(void) {{ return 0; }}" for symbol in SYMBOLS).encode()
+    for library in ("nvinfer", "nvinfer_plugin", "nvonnxparser"):
+        name = f"lib{library}.so.{major}"
+        command = ["cc", "-shared", "-xc", "-", f"-Wl,-soname,{name}", "-o", folder / name]
+        subprocess.run(command, input=source, check=True)
 
 
 @pytest.mark.parametrize("requirement", BINDINGS)
 def test_release(tmp_path, requirement):
-    pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--target", tmp_path]
-    subprocess.run([*pip, requirement], check=True)
-    major = requirement.partition("==")[2][:2]
-    source = "".join(f"void *{symbol}(void) {{ return 0; }}" for symbol in SYMBOLS).encode()
-    for library in ("nvinfer", "nvinfer_plugin", "nvonnxparser"):
-        name = f"lib{library}.so.{major}"
-        subprocess.run(["cc", "-shared", "-xc", "-", f"-Wl,-soname,{name}", "-o", name], input=source, check=True)
+    major = requirement.partition("==")[2].split(".")[0]
+    install_bindings(requirement, major, tmp_path)
     (tmp_path / "sitecustomize.py").write_text("from tests.support.stand_in import install\ninstall()\n")
     paths = {"PYTHONPATH": f"{tmp_path}:{ROOT}", "LD_LIBRARY_PATH": str(tmp_path)}
-    tests = ["tests/support/stand_in/scenarios.py", "tests/trt/runtime/test_engine.py"]
-    tests += ["-m", "not real_gpu", "--require-gpu"]
-    tests += ["tests/tuning/test_tune.py"] if major == "11" else []
+    selection = [*TESTS, "-m", "not real_gpu", "--require-gpu"]
+    if major == "11":
+        selection.append("tests/tuning/test_tune.py")
     result = subprocess.run(
-        [sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", *tests],
+        [sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", *selection],
         cwd=ROOT,
         env={**os.environ, **paths, "MGYM_SDK": "tensorrt"},
         capture_output=True,

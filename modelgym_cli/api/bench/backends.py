@@ -1,9 +1,10 @@
-"""Opens each back end behind one interface."""
+"""Opens each back end as a `Runner`, with the means to measure it."""
 
 import resource
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, nullcontext
 from dataclasses import dataclass
+from enum import StrEnum
 from pathlib import Path
 from typing import Any
 
@@ -11,65 +12,96 @@ from modelgym_cli.cpu.session import TunedSession
 from modelgym_cli.errors import require
 from modelgym_cli.formats.manifest import read_manifest
 from modelgym_cli.graph.source import Source
+from modelgym_cli.settings.engine import EngineOptions
 from modelgym_cli.tensors.feeds import Feed
-from modelgym_cli.tensors.runner import check_interface
+from modelgym_cli.tensors.runner import Runner, check_interface
 from modelgym_cli.trt.cuda import Device, find_gpu
-from modelgym_cli.trt.runtime.engine import Engine
+from modelgym_cli.trt.runtime.engine import open_engine
+
+# Returns the bytes of memory that have come into use since the meter was made.
+MemoryMeter = Callable[[], int]
 
 
-@dataclass(frozen=True)
+class BackendKind(StrEnum):
+    """What runs the model."""
+
+    ONNX = "onnx"
+    TRT = "trt"
+    TORCH = "torch"
+    TORCH_COMPILE = "torch-compile"
+
+
+@dataclass(frozen=True, kw_only=True)
 class Backend:
-    kind: str
+    """A loaded model, ready to be timed."""
+
+    kind: BackendKind
     name: str
-    run: Callable[[Feed], object]
-    memory: Callable[[], int | None]
-    gpu_times: Callable[[Mapping[str, Any], int], Sequence[float]] | None = None
+    """The engine's path, ONNX Runtime's provider, or PyTorch's device and type."""
+    runner: Runner
+    memory: MemoryMeter
+    gpu_times: Callable[[Feed, int], Sequence[float]] | None = None
+    """Returns the GPU milliseconds of so many runs. None where the back end cannot tell."""
     layer_times: Callable[[Feed], Mapping[str, float]] | None = None
-    dtypes: Mapping[str, str] | None = None
-    """Its inputs' types, where they may differ from the file's."""
-
-
-def _resident_bytes() -> int:
-    return int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize()
-
-
-@contextmanager
-def _growth(device: int | None) -> Iterator[Callable[[], int]]:
-    """Yields a function that says how much more memory is in use than at the start."""
-    if device is None:
-        start = _resident_bytes()
-        yield lambda: max(0, _resident_bytes() - start)
-        return
-    with closing(Device(device)) as gpu:
-        start = gpu.used_memory()
-        yield lambda: max(0, gpu.used_memory() - start)
+    """Returns each layer's milliseconds. Only an engine has it."""
 
 
 @contextmanager
 def onnx_backend(source: Source, device: int) -> Iterator[Backend]:
-    with _growth(None) as on_host, _growth(device if find_gpu(device) else None) as on_gpu:
-        session = TunedSession(source.files[0], device)
-        yield Backend("onnx", session.provider, session.run, on_gpu if session.is_on_gpu else on_host)
+    """Open the ONNX file in ONNX Runtime."""
+    # Where it runs is known only once it has loaded, so both meters start first.
+    on_host = _host_meter()
+    with _gpu_meter(device) if find_gpu(device) else nullcontext(on_host) as on_gpu:
+        session = TunedSession(source.files[0], source.signature, device)
+        memory = on_gpu if session.is_on_gpu else on_host
+        yield Backend(kind=BackendKind.ONNX, name=session.provider, runner=session, memory=memory)
 
 
 @contextmanager
-def engine_backend(source: Source, path: Path, loading: Mapping[str, Any]) -> Iterator[Backend]:
+def engine_backend(source: Source, path: Path, options: EngineOptions) -> Iterator[Backend]:
+    """Open an engine, which must have the model's inputs and outputs."""
     manifest = read_manifest(path)
-    dla_core = manifest.settings.get("dla_core") if manifest else None
-    with _growth(loading["device"]) as memory, Engine(path, dla_core=dla_core, **loading) as engine:
+    with _gpu_meter(options.device) as memory, open_engine(path, options, manifest) as engine:
         check_interface(source.signature, engine, str(path))
-        dtypes = {spec.name: spec.dtype for spec in engine.inputs}
-        yield Backend("trt", str(path), engine.run, memory, engine.gpu_times, engine.layer_times, dtypes)
+        yield Backend(
+            kind=BackendKind.TRT,
+            name=str(path),
+            runner=engine,
+            memory=memory,
+            gpu_times=engine.gpu_times,
+            layer_times=engine.layer_times,
+        )
 
 
 @contextmanager
-def torch_backend(source: Source, model: Any, device: int, compiled: bool) -> Iterator[Backend]:
+def torch_backend(source: Source, model: Any, device: int, *, compiled: bool) -> Iterator[Backend]:
+    """Open the PyTorch model, eager or compiled. With no `model`, it is the one that the file was exported from."""
     require("torch", "export", "The torch back end")
     from modelgym_cli.export.torch_timing import TorchRunner
 
-    with _growth(None) as on_host, closing(TorchRunner(model, source, device, compiled)) as runner:
-        kind = "torch-compile" if compiled else "torch"
-        if runner.is_on_gpu:
-            yield Backend(kind, runner.name, runner.run, runner.memory, runner.gpu_times)
-        else:
-            yield Backend(kind, runner.name, runner.run, on_host)
+    on_host = _host_meter()
+    with closing(TorchRunner(model, source, device, compiled)) as runner:
+        yield Backend(
+            kind=BackendKind.TORCH_COMPILE if compiled else BackendKind.TORCH,
+            name=runner.name,
+            runner=runner,
+            memory=runner.memory if runner.is_on_gpu else on_host,
+            gpu_times=runner.gpu_times if runner.is_on_gpu else None,
+        )
+
+
+def _host_meter() -> MemoryMeter:
+    start = _resident_bytes()
+    return lambda: max(0, _resident_bytes() - start)
+
+
+def _resident_bytes() -> int:
+    pages = int(Path("/proc/self/statm").read_text().split()[1])
+    return pages * resource.getpagesize()
+
+
+@contextmanager
+def _gpu_meter(device: int) -> Iterator[MemoryMeter]:
+    with closing(Device(device)) as gpu:
+        start = gpu.used_memory()
+        yield lambda: max(0, gpu.used_memory() - start)

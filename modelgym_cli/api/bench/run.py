@@ -1,38 +1,32 @@
 """`bench`: the same inputs through each back end, one at a time."""
 
-import functools
 import os
 import platform
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from modelgym_cli import progress
-from modelgym_cli.api.bench.backends import Backend, engine_backend, onnx_backend, torch_backend
+from modelgym_cli.api.bench.backends import Backend, BackendKind, engine_backend, onnx_backend, torch_backend
 from modelgym_cli.api.bench.measuring import end_to_end, on_gpu
 from modelgym_cli.api.bench.report import write_bench_report
 from modelgym_cli.api.bench.results import BenchResult, Timing
+from modelgym_cli.api.bench.workload import Workload, make_workload
 from modelgym_cli.api.doctor import diagnose
-from modelgym_cli.data.synthetic import generate
 from modelgym_cli.errors import InputError, ToolError, choices_hint, listing
 from modelgym_cli.files.inputs import StrPath
 from modelgym_cli.files.outputs import check_outputs
-from modelgym_cli.formats.manifest import manifest_path, read_manifest
+from modelgym_cli.formats.manifest import manifest_path
 from modelgym_cli.graph.source import Source
-from modelgym_cli.settings.shapes import LARGEST_SIZE, ShapeSettings
-from modelgym_cli.tensors.batching import batch_size, shapes_at
-from modelgym_cli.tensors.feeds import Feed
-from modelgym_cli.tensors.profiles import Profile, axis_ranges, axis_roles, resolve_within
+from modelgym_cli.settings.engine import EngineOptions
+from modelgym_cli.settings.shapes import ShapeSettings
+from modelgym_cli.tensors.feeds import cast_feed
 from modelgym_cli.trt.cuda import describe_gpu
 from modelgym_cli.trt.runtime.plan import check_is_plan
 
+# What can be asked for. 'torch' also brings 'torch-compile'.
 BACKENDS = ("onnx", "trt", "torch")
-_USUAL_BATCHES = (1, 8, 32)
-_INPUTS_ROTATED = 4
 
 
 def bench(
@@ -52,45 +46,37 @@ def bench(
     plugins: Sequence[StrPath] = (),
     allow_host_code: bool = False,
 ) -> BenchResult:
-    """With no `backends`, times ONNX Runtime and any engine given or lying beside the model.
+    """Time a model on ONNX Runtime, TensorRT and PyTorch, with the same inputs.
 
-    `torch_model` is a Hub id, a folder or a module. By default it is what the file was exported from.
+    Args:
+        model: The ONNX file.
+        engines: Engines built from it. By default it is MODEL.engine, if that exists.
+        backends: Any of 'onnx', 'trt' and 'torch'. By default they are 'onnx', and 'trt' if there is an engine.
+        batch_sizes: The batch sizes to time. By default they are those of 1, 8 and 32 that the profile allows.
+        shapes: The sizes of the other axes, each of which is timed at its opt size.
+        runs: How many runs to time for each back end and batch size. A slow one stops after three seconds.
+        layers: Also time each layer of an engine.
+        torch_model: A Hub id, a folder or a module for 'torch'. By default it is what the file was exported from.
+        out: A JSON file for the results, which `read_benchmark` opens.
+        report: An HTML file for a report with charts.
+        sdk: 'tensorrt', 'rtx' or 'auto'. None leaves the choice to MGYM_SDK.
+        device: The index of the GPU.
+        plugins: The plugin libraries that the engines need.
+        allow_host_code: Run native code that an engine embeds.
     """
+    options = EngineOptions(sdk=sdk, device=device, plugins=tuple(plugins), allow_host_code=allow_host_code)
     source = Source.open(model)
-    paths = [Path(each) for each in ([engines] if isinstance(engines, str | os.PathLike) else engines)]
-    chosen, paths = _choose(backends, paths, Path(model).with_suffix(".engine"))
-    if runs < 1 or (layers and "trt" not in chosen):
+    asked = _backend_names(backends)
+    engine_paths = _find_engines(engines, asked, Path(model).with_suffix(".engine"))
+    if runs < 1 or (layers and not engine_paths):
         raise InputError("--runs must be 1 or more, and --layers needs an engine.", "Change or drop the flag.")
-    check_outputs([Path(each) for each in (out, report) if each], [*source.files, *paths, *map(manifest_path, paths)])
-    for path in paths:
-        check_is_plan(path)
-        describe_gpu(device)
-    manifest = read_manifest(paths[0]) if paths else None
-    is_pair = manifest and {spec.name for spec in manifest.inputs} == {spec.name for spec in source.signature.inputs}
-    built_for = manifest.profiles if manifest and is_pair else ()
-    profile = resolve_within(source.signature, shapes or ShapeSettings(), built_for)[0]
-    sizes, feeds = _inputs(source, profile, list(batch_sizes))
-    loading = {"sdk": sdk, "device": device, "plugins": plugins, "allow_host_code": allow_host_code}
-    openers: dict[str, list[Callable[[], AbstractContextManager[Backend]]]] = {
-        "trt": [functools.partial(engine_backend, source, path, loading) for path in paths],
-        "torch": [functools.partial(torch_backend, source, torch_model, device, flag) for flag in (False, True)],
-        "onnx": [functools.partial(onnx_backend, source, device)],
-    }
-    timings: list[Timing] = []
-    notes = []
-    for opener in (opener for name, each in openers.items() if name in chosen for opener in each):
-        with opener() as backend:
-            try:
-                timings += _time(backend, feeds, runs, layers)
-            except ToolError as error:
-                if backend.kind != "torch-compile":
-                    raise
-                notes.append(error.message)
-    if noisy := [f"{each.backend} at batch {each.batch}" for each in timings if each.is_noisy]:
-        notes.append(f"The runs of {listing(noisy)} vary widely. Something else may be using the machine.")
-    if any(each.name == "CPUExecutionProvider" for each in timings):
-        notes.append("ONNX Runtime ran on the CPU. For the GPU, install onnxruntime-gpu in its place.")
-    result = BenchResult(str(model), sizes, _machine(sdk, device), tuple(timings), tuple(notes))
+    _check_files(source, engine_paths, [out, report], device)
+    workload = make_workload(source.signature, shapes or ShapeSettings(), engine_paths, list(batch_sizes))
+
+    unopened = _backends(source, asked or {"onnx"}, engine_paths, torch_model, options)
+    timings, notes = _time_all(unopened, workload, runs, layers)
+
+    result = BenchResult(str(model), workload.sizes, _machine(options), tuple(timings), (*notes, *_caveats(timings)))
     if out:
         result.save(out)
     if report:
@@ -98,56 +84,103 @@ def bench(
     return result
 
 
-def _choose(backends: Iterable[str], engines: list[Path], beside: Path) -> tuple[set[str], list[Path]]:
-    words = [backends] if isinstance(backends, str) else backends
-    chosen = {name.strip().lower() for word in words for name in word.split(",")}
-    for name in chosen - set(BACKENDS):
-        raise InputError(f"'{name}' is not a back end.", choices_hint(name, BACKENDS, "Back ends"))
-    if chosen and "trt" not in chosen:
-        if engines:
+def _backend_names(backends: Iterable[str]) -> set[str]:
+    """Return the names asked for. One string may hold several, with commas between them."""
+    texts = [backends] if isinstance(backends, str) else backends
+    names: set[str] = set()
+    for text in texts:
+        names.update(word.strip().lower() for word in text.split(","))
+    if unknown := sorted(names - set(BACKENDS)):
+        raise InputError(f"'{unknown[0]}' is not a back end.", choices_hint(unknown[0], BACKENDS, "Back ends"))
+    return names
+
+
+def _find_engines(engines: Iterable[StrPath] | StrPath, asked: Collection[str], default: Path) -> list[Path]:
+    """Return the engines to time: those given, or else `default`, and none if `asked` leaves out 'trt'."""
+    if isinstance(engines, str | os.PathLike):
+        engines = [engines]
+    given = [Path(engine) for engine in engines]
+    if asked and "trt" not in asked:
+        if given:
             raise InputError("An engine is given, but --backends leaves out trt.", "Add trt, or drop the engine.")
-        return chosen, []
-    engines = engines or ([beside] if beside.exists() else [])
-    if chosen and not engines:
-        raise InputError(f"No engine was given, and there is no {beside}.", "Name one, or make one with: mgym build")
-    return chosen or ({"onnx", "trt"} if engines else {"onnx"}), engines
+        return []
+    if given:
+        return given
+    if default.exists():
+        return [default]
+    if "trt" in asked:
+        raise InputError(f"No engine was given, and there is no {default}.", "Name one, or make one with: mgym build")
+    return []
 
 
-def _inputs(source: Source, profile: Profile, asked: list[int]) -> tuple[dict[str, int], dict[int, list[Feed]]]:
-    signature = source.signature
-    ranges, roles = axis_ranges(signature.inputs, profile), axis_roles(signature.inputs)
-    sizes = {axis: given.opt for axis, given in ranges.items() if roles[axis] != "batch"}
-    batch_axes = [axis for axis in ranges if axis not in sizes]
-    own = batch_size(signature, {name: bounds.opt for name, bounds in profile.items()}) or 1
-    if not all(1 <= size <= LARGEST_SIZE for size in asked) or (not batch_axes and set(asked) - {own}):
-        allowed = "Give sizes of 1 or more." if batch_axes else f"The model's batch is fixed at {own}."
-        raise InputError(f"--batch-sizes is {listing(asked)}.", allowed)
-    usual = [size for size in _USUAL_BATCHES for axis in batch_axes[:1] if ranges[axis].min <= size <= ranges[axis].max]
-    rng = np.random.default_rng(0)
-    return sizes, {
-        batch: [
-            generate(signature, shapes_at(signature, profile, sizes | dict.fromkeys(batch_axes, batch)), rng)
-            for _ in range(_INPUTS_ROTATED)
-        ]
-        for batch in asked or usual or [own]
-    }
+def _check_files(source: Source, engines: Sequence[Path], outputs: Iterable[StrPath | None], device: int) -> None:
+    """Fail before anything is timed if an output cannot be written or an engine cannot be run."""
+    inputs = [*source.files, *engines, *map(manifest_path, engines)]
+    check_outputs([Path(output) for output in outputs if output], inputs)
+    for engine in engines:
+        check_is_plan(engine)
+        describe_gpu(device)
 
 
-def _time(backend: Backend, feeds: Mapping[int, Sequence[Feed]], runs: int, layers: bool) -> list[Timing]:
-    timings, dtypes = [], backend.dtypes or {}
-    with progress.task(f"Timing {backend.kind} ({backend.name})", len(feeds)) as advance:
-        for batch, given in feeds.items():
-            typed = [{n: a.astype(dtypes.get(n, a.dtype), copy=False) for n, a in feed.items()} for feed in given]
-            whole = end_to_end(backend.run, typed, runs)
-            gpu = on_gpu(backend.gpu_times, typed, whole.runs) if backend.gpu_times else None
-            timing = Timing(backend.kind, backend.name, batch, whole, gpu, backend.memory())
-            by_layer = backend.layer_times(typed[0]) if layers and backend.layer_times else None
-            timings.append(replace(timing, layers=by_layer))
+def _backends(
+    source: Source, names: Collection[str], engines: Sequence[Path], torch_model: Any, options: EngineOptions
+) -> Iterator[AbstractContextManager[Backend]]:
+    """Yield the back ends unopened, so that only one is in memory at a time."""
+    for engine in engines:
+        yield engine_backend(source, engine, options)
+    if "torch" in names:
+        yield torch_backend(source, torch_model, options.device, compiled=False)
+        yield torch_backend(source, torch_model, options.device, compiled=True)
+    if "onnx" in names:
+        yield onnx_backend(source, options.device)
+
+
+def _time_all(
+    backends: Iterable[AbstractContextManager[Backend]], workload: Workload, runs: int, layers: bool
+) -> tuple[list[Timing], list[str]]:
+    """Return the timings, and a note if torch.compile failed. Any other back end's failure is raised."""
+    timings = []
+    notes = []
+    for unopened in backends:
+        with unopened as backend:
+            try:
+                timings.extend(_time(backend, workload, runs, layers))
+            except ToolError as error:
+                if backend.kind is not BackendKind.TORCH_COMPILE:
+                    raise
+                notes.append(error.message)
+    return timings, notes
+
+
+def _time(backend: Backend, workload: Workload, runs: int, layers: bool) -> list[Timing]:
+    timings = []
+    with progress.task(f"Timing {backend.kind} ({backend.name})", len(workload.feeds)) as advance:
+        for batch, source_feeds in workload.feeds.items():
+            feeds = [cast_feed(feed, backend.runner.inputs) for feed in source_feeds]
+            latency = end_to_end(backend.runner.run, feeds, runs)
+            gpu_latency = on_gpu(backend.gpu_times, feeds, latency.runs) if backend.gpu_times else None
+            # Timing the layers takes a context of its own, so memory is read first.
+            memory = backend.memory()
+            by_layer = backend.layer_times(feeds[0]) if layers and backend.layer_times else None
+            timings.append(Timing(backend.kind.value, backend.name, batch, latency, gpu_latency, memory, by_layer))
             advance(1)
     return timings
 
 
-def _machine(sdk: str | None, device: int) -> dict[str, Any]:
-    found = diagnose(sdk=sdk, device=device).to_json()
-    hardware = {"cpu": platform.machine(), "cpu_cores": len(os.sched_getaffinity(0)), "system": platform.platform()}
-    return {**hardware, **{key: found[key] for key in ("gpu", "sdk", "versions")}}
+def _caveats(timings: Sequence[Timing]) -> Iterator[str]:
+    if noisy := [f"{timing.backend} at batch {timing.batch}" for timing in timings if timing.is_noisy]:
+        yield f"The runs of {listing(noisy)} vary widely. Something else may be using the machine."
+    if any(timing.name == "CPUExecutionProvider" for timing in timings):
+        yield "ONNX Runtime ran on the CPU. For the GPU, install onnxruntime-gpu in its place."
+
+
+def _machine(options: EngineOptions) -> dict[str, Any]:
+    diagnosis = diagnose(sdk=options.sdk, device=options.device).to_json()
+    return {
+        "cpu": platform.machine(),
+        "cpu_cores": len(os.sched_getaffinity(0)),
+        "system": platform.platform(),
+        "gpu": diagnosis["gpu"],
+        "sdk": diagnosis["sdk"],
+        "versions": diagnosis["versions"],
+    }

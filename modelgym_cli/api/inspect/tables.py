@@ -17,30 +17,41 @@ from modelgym_cli.rewriting.quantization import QuantizationScheme, needed_scale
 
 @dataclass(frozen=True)
 class Coverage:
-    """Counted over the tensors that a build would quantize, not over the table's entries."""
+    """How much of a model a table covers, counted over the tensors that a build would quantize."""
 
     needed: int
+    """How many tensors need a scale."""
     covered: int
+    """How many of them have a usable one."""
     missing: tuple[str, ...]
+    """The tensors that have no scale in the table."""
     unusable: tuple[str, ...]
-    """Their scale is zero, infinite or beyond fp16, so they stay in float."""
+    """The tensors whose scale is zero, infinite or beyond fp16, so that they stay in float."""
 
 
 @dataclass(frozen=True)
 class TableInfo:
+    """What `inspect_file` finds in a calibration table."""
+
     kind: ClassVar[Literal["table"]] = "table"
     path: Path
+    """The table's file."""
     table: Table
+    """Its content."""
     coverage: Coverage | None
+    """How much of the model it covers, if one was given."""
 
     def to_json(self) -> dict[str, Any]:
-        coverage = self.coverage and asdict(self.coverage)
+        """Return what `--json` prints."""
+        coverage = asdict(self.coverage) if self.coverage else None
         return {"kind": self.kind, "path": str(self.path), **asdict(self.table), "coverage": coverage}
 
 
 def inspect_table(path: Path, model: StrPath | None) -> TableInfo:
+    """Read a table, and measure its coverage if a model is given."""
     table = read_table(path)
-    return TableInfo(path, table, None if model is None else _coverage(table, model))
+    coverage = None if model is None else _coverage(table, model)
+    return TableInfo(path, table, coverage)
 
 
 def _coverage(table: Table, path: StrPath) -> Coverage:
@@ -51,4 +62,5 @@ def _coverage(table: Table, path: StrPath) -> Coverage:
     missing = tuple(name for name, scale in needed.items() if scale is None)
     scheme = QuantizationScheme(INT8, SdkCapabilities())
     unusable = tuple(name for name, scale in needed.items() if scale is not None and not scheme.usable(scale))
-    return Coverage(len(needed), len(needed) - len(missing) - len(unusable), missing, unusable)
+    covered = len(needed) - len(missing) - len(unusable)
+    return Coverage(needed=len(needed), covered=covered, missing=missing, unusable=unusable)

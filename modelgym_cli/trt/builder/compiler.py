@@ -1,12 +1,13 @@
 """Compiles an ONNX file into a plan: one strongly typed path for every SDK."""
 
 import logging
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from modelgym_cli.errors import InputError, ToolError, UnavailableError, install_command, listing
+from modelgym_cli.formats.tables.table import Table
 from modelgym_cli.settings.builder import BuilderSettings, flag_name
 from modelgym_cli.tensors.profiles import Profile
 from modelgym_cli.tensors.signature import TensorSpec
@@ -15,29 +16,26 @@ from modelgym_cli.trt.builder.failures import build_failure, check_warnings, par
 from modelgym_cli.trt.builder.monitor import build_monitor
 from modelgym_cli.trt.builder.timing_cache import TimingCache
 from modelgym_cli.trt.builder.weak_typing import WeakTyping, apply_weak_typing, cache_calibrator
-from modelgym_cli.trt.cuda import Device, find_gpu
+from modelgym_cli.trt.cuda import Device, Gpu, find_gpu
 from modelgym_cli.trt.log import Transcript, sdk_logger, transcript
 from modelgym_cli.trt.plugins import load_plugins
 from modelgym_cli.trt.sdk import Sdk
 
 _log = logging.getLogger(__name__)
 
-_LEAST_CAPABILITY = {"bf16": 80, "fp8": 89}
+_MIN_COMPUTE_CAPABILITY = {"bf16": 80, "fp8": 89}
 
 
 class Compiler:
-    """Settings are applied when it is made, so that a refusal comes before any long work."""
+    """A configured TensorRT builder, for use in a `with` block.
+
+    The settings are applied when it is made, so that a refusal comes before any long work.
+    """
 
     def __init__(self, sdk: Sdk, settings: BuilderSettings, *, tf32: bool, device: int, logger: Any = None) -> None:
-        self.sdk, self._settings = sdk, settings
-        self.gpu = find_gpu(device)
-        if self.gpu is None and (device or not sdk.builds_without_gpu):
-            raise UnavailableError(
-                f"--device {device} names a GPU, and there is none."
-                if device
-                else f"{sdk} needs a GPU to build, and there is none.",
-                f"Build on the GPU machine. TensorRT-RTX builds with no GPU and no --device: {install_command('rtx')}",
-            )
+        self.sdk = sdk
+        self._settings = settings
+        self.gpu = _gpu_to_build_on(sdk, device)
         # TensorRT 10 runs DLA only from a weakly typed network.
         self.is_weak = settings.weakly_typed or (settings.dla_core is not None and sdk.has_weak_typing)
         with ExitStack() as stack:
@@ -46,7 +44,7 @@ class Compiler:
                 stack.enter_context(cuda.current())
                 stack.callback(cuda.close)
             self._log = stack.enter_context(transcript(logger))
-            self._builder = _create_builder(sdk, self._log)
+            self._builder = create_builder(sdk, self._log)
             self._config = self._builder.create_builder_config()
             self._configuration = Configuration(sdk, self._config, self._log)
             self._log.errors.clear()
@@ -55,28 +53,31 @@ class Compiler:
             self._timing_cache = None
             if settings.timing_cache and "timing_cache" not in self._configuration.no_effect:
                 self._timing_cache = TimingCache(Path(settings.timing_cache), sdk, self._config, self._log)
-            self._note_typing()
+            self._check_typing_flags()
+            for name, reason in self._configuration.no_effect.items():
+                _log.warning("%s has no effect: %s.", flag_name(name), reason)
             self._cleanup = stack.pop_all()
 
-    def __enter__(self) -> "Compiler":
+    def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
         self._cleanup.close()
 
-    def _note_typing(self) -> None:
-        settings, no_effect = self._settings, self._configuration.no_effect
-        if self.is_weak and settings.strongly_typed:
+    def _check_typing_flags(self) -> None:
+        """Refuse the typing flags that conflict, and record those that have no effect."""
+        no_effect = self._configuration.no_effect
+        if self.is_weak and self._settings.strongly_typed:
             raise UnavailableError(f"{self.sdk} cannot use DLA with --strongly-typed.", "Drop one of the two.")
         if not self.is_weak:
-            no_effect |= dict.fromkeys(settings.constraint_flags, "the types in the graph are always obeyed")
-        if settings.strongly_typed:
+            for name in self._settings.constraint_flags:
+                no_effect[name] = "the types in the graph are always obeyed"
+        if self._settings.strongly_typed:
             no_effect["strongly_typed"] = "every build is strongly typed, though alone it means --precision none"
-        for name, reason in no_effect.items():
-            _log.warning("%s has no effect: %s.", flag_name(name), reason)
 
     @property
     def effective(self) -> dict[str, Any]:
+        """The settings that the SDK will really use, as a manifest records them."""
         return {
             **self._configuration.effective,
             "weakly_typed": self.is_weak,
@@ -86,13 +87,17 @@ class Compiler:
         }
 
     def check_target(self, precision: str) -> None:
-        """RTX builds FP8 for any target without a word, and the engine then fails where it is used."""
-        needed = _LEAST_CAPABILITY.get(precision, 0)
-        stated = [int(number) for number in self._configuration.effective["compute_capability"]]
-        targets = stated or ([self.gpu.compute_capability] if self.gpu else [])
-        if lacking := [target / 10 for target in targets if target < needed]:
+        """Refuse a precision that a target GPU does not have.
+
+        RTX would build FP8 for any target without a warning, and the engine would then fail where it is used.
+        """
+        needed = _MIN_COMPUTE_CAPABILITY.get(precision, 0)
+        targets = [int(number) for number in self._configuration.effective["compute_capability"]]
+        if not targets and self.gpu:
+            targets = [self.gpu.compute_capability]
+        if too_old := [target / 10 for target in targets if target < needed]:
             raise UnavailableError(
-                f"{precision} needs compute capability {needed / 10} or more, and the target has {listing(lacking)}.",
+                f"{precision} needs compute capability {needed / 10} or more, and the target has {listing(too_old)}.",
                 "Use --precision fp16 or int8, or build for a newer GPU.",
             )
         if not targets and precision == "fp8":
@@ -106,27 +111,66 @@ class Compiler:
         operators: Mapping[str, str],
         weak: WeakTyping | None = None,
     ) -> memoryview:
-        """`operators` gives each node's operator by the node's name, for messages."""
-        api = self.sdk.api
-        network = self._builder.create_network(
-            0 if weak else 1 << int(api.NetworkDefinitionCreationFlag.STRONGLY_TYPED)
-        )
-        parser = api.OnnxParser(network, sdk_logger(self.sdk))
+        """Build an ONNX file, and return the plan.
+
+        Args:
+            model: The ONNX file.
+            inputs: Its inputs.
+            profiles: The ranges of input shapes to build for.
+            operators: Each node's operator by the node's name, for error messages.
+            weak: What a weakly typed build needs. None builds strongly typed.
+        """
+        flags = 0 if weak else 1 << int(self.sdk.api.NetworkDefinitionCreationFlag.STRONGLY_TYPED)
+        network = self._builder.create_network(flags)
+        # The parser owns the network's weights, so it must live until the build ends.
+        parser = self.sdk.api.OnnxParser(network, sdk_logger(self.sdk))
         self._log.errors.clear()
         if not parser.parse_from_file(str(model)):
             raise parse_failure(self.sdk, parser, self._log)
         tensors = [network.get_input(index) for index in range(network.num_inputs)]
         self._check_shape_inputs(tensors, inputs)
-        dynamic = [tensor for tensor in tensors if tensor.is_shape_tensor or -1 in tuple(tensor.shape)]
-        for profile in profiles if dynamic else ():
-            if self._config.add_optimization_profile(self._native_profile(dynamic, profile)) < 0:
-                raise InputError(f"{self.sdk} refused a profile: {self._log.first_error()}", "Check the shape flags.")
+        dynamic = [tensor for tensor in tensors if _needs_profile(tensor)]
+        if dynamic:
+            self._add_profiles(dynamic, profiles)
         if weak:
             apply_weak_typing(self.sdk, network, self._configuration, self._settings, weak)
-        if weak and weak.table:
-            self._config.int8_calibrator = self._calibrator = cache_calibrator(self.sdk, weak.table)
-            if dynamic:
-                self._config.set_calibration_profile(self._native_profile(dynamic, profiles[0], opt_only=True))
+            if weak.table:
+                self._set_calibrator(weak.table, dynamic, profiles)
+        return self._build(network, operators)
+
+    def _check_shape_inputs(self, tensors: Sequence[Any], inputs: Sequence[TensorSpec]) -> None:
+        """Refuse an input that TensorRT takes as a shape tensor and mgym does not, as no profile gives its values."""
+        known = {spec.name for spec in inputs if spec.holds_shape}
+        if unexpected := [tensor.name for tensor in tensors if tensor.is_shape_tensor and tensor.name not in known]:
+            raise ToolError(
+                f"{self.sdk} takes shapes from the values of {listing(unexpected)}, in a way mgym cannot follow.",
+                "Pass the sizes as an integer input of their own, or take them from a tensor's shape.",
+            )
+
+    def _add_profiles(self, tensors: Sequence[Any], profiles: Sequence[Profile]) -> None:
+        for profile in profiles:
+            if self._config.add_optimization_profile(self._native_profile(tensors, profile)) < 0:
+                raise InputError(f"{self.sdk} refused a profile: {self._log.first_error()}", "Check the shape flags.")
+
+    def _set_calibrator(self, table: Table, dynamic: Sequence[Any], profiles: Sequence[Profile]) -> None:
+        # TensorRT calls back into it during the build, so a reference is kept.
+        self._calibrator = cache_calibrator(self.sdk, table)
+        self._config.int8_calibrator = self._calibrator
+        if dynamic:
+            self._config.set_calibration_profile(self._native_profile(dynamic, profiles[0], opt_only=True))
+
+    def _native_profile(self, tensors: Sequence[Any], profile: Profile, *, opt_only: bool = False) -> Any:
+        native = self._builder.create_optimization_profile()
+        for tensor in tensors:
+            bounds = profile[tensor.name]
+            sizes = (bounds.opt, bounds.opt, bounds.opt) if opt_only else (bounds.min, bounds.opt, bounds.max)
+            if tensor.is_shape_tensor:
+                native.set_shape_input(tensor.name, *sizes)
+            else:
+                native.set_shape(tensor.name, *sizes)
+        return native
+
+    def _build(self, network: Any, operators: Mapping[str, str]) -> memoryview:
         with build_monitor(self.sdk) as monitor:
             self._config.progress_monitor = monitor
             plan = self._builder.build_serialized_network(network, self._config)
@@ -137,24 +181,9 @@ class Compiler:
             self._timing_cache.save()
         return memoryview(plan)
 
-    def _check_shape_inputs(self, tensors: Sequence[Any], inputs: Sequence[TensorSpec]) -> None:
-        known = {spec.name for spec in inputs if spec.holds_shape}
-        if unforeseen := [tensor.name for tensor in tensors if tensor.is_shape_tensor and tensor.name not in known]:
-            raise ToolError(
-                f"{self.sdk} takes shapes from the values of {listing(unforeseen)}, in a way mgym cannot follow.",
-                "Pass the sizes as an integer input of their own, or take them from a tensor's shape.",
-            )
 
-    def _native_profile(self, tensors: Sequence[Any], profile: Profile, opt_only: bool = False) -> Any:
-        native = self._builder.create_optimization_profile()
-        for tensor in tensors:
-            bounds = profile[tensor.name]
-            sizes = [bounds.opt] * 3 if opt_only else [bounds.min, bounds.opt, bounds.max]
-            (native.set_shape_input if tensor.is_shape_tensor else native.set_shape)(tensor.name, *sizes)
-        return native
-
-
-def _create_builder(sdk: Sdk, log: Transcript) -> Any:
+def create_builder(sdk: Sdk, log: Transcript) -> Any:
+    """Return a new TensorRT builder, or raise an error with the reason from `log`."""
     try:
         return sdk.api.Builder(sdk_logger(sdk))
     except TypeError as error:  # What the bindings raise when the library returns no builder.
@@ -163,18 +192,17 @@ def _create_builder(sdk: Sdk, log: Transcript) -> Any:
         ) from error
 
 
-def unsupported_operators(sdk: Sdk, operators: Iterable[str]) -> list[str]:
-    """Those that neither the parser nor a registered plugin takes."""
-    if not sdk.builds_without_gpu and find_gpu() is None:
-        raise UnavailableError(f"{sdk} needs a GPU to list its operators.")
-    with transcript() as log:
-        builder = _create_builder(sdk, log)
-        network = builder.create_network(0)
-        parser = sdk.api.OnnxParser(network, sdk_logger(sdk))
-        plugins = {creator.name for creator in sdk.api.get_plugin_registry().all_creators}
-        return [
-            operator
-            for operator in operators
-            if (name := operator.rpartition("::")[2]) in sdk.unbuildable_operators
-            or not (parser.supports_operator(name) or name in plugins)
-        ]
+def _gpu_to_build_on(sdk: Sdk, device: int) -> Gpu | None:
+    """Return the GPU, or None if there is none and the build can do without."""
+    if gpu := find_gpu(device):
+        return gpu
+    hint = f"Build on the GPU machine. TensorRT-RTX builds with no GPU and no --device: {install_command('rtx')}"
+    if device:
+        raise UnavailableError(f"--device {device} names a GPU, and there is none.", hint)
+    if not sdk.builds_without_gpu:
+        raise UnavailableError(f"{sdk} needs a GPU to build, and there is none.", hint)
+    return None
+
+
+def _needs_profile(tensor: Any) -> bool:
+    return bool(tensor.is_shape_tensor) or -1 in tuple(tensor.shape)

@@ -3,7 +3,7 @@
 TensorRT's setters log a refusal instead of raising, so reading back is the only way to know.
 """
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 from modelgym_cli.errors import InputError, MgymError, UnavailableError, choices_hint, listing
@@ -12,7 +12,8 @@ from modelgym_cli.trt.log import Transcript
 from modelgym_cli.trt.sdk import NAMES_IN_OTHER_RELEASES, Sdk
 
 _NUMBERS = ("builder_optimization_level", "max_aux_streams")
-_SWITCHES = ("sparse_weights", "direct_io", "version_compatible", "exclude_lean_runtime")
+_FLAGS = ("sparse_weights", "direct_io", "version_compatible", "exclude_lean_runtime")
+# Each setting with the enum that holds its values.
 _CHOICES = {
     "tiling_optimization_level": "TilingOptimizationLevel",
     "profiling_verbosity": "ProfilingVerbosity",
@@ -23,15 +24,50 @@ _DEFAULT_CHOICES = {"profiling_verbosity": "detailed"}
 
 
 class Configuration:
+    """Fills in TensorRT's builder config, and records what it took."""
+
     def __init__(self, sdk: Sdk, config: Any, log: Transcript) -> None:
-        self._sdk, self._config, self._log = sdk, config, log
+        self._sdk = sdk
+        self._config = config
+        self._log = log
         self.effective: dict[str, Any] = {}
         """What the SDK says that it will use."""
         self.no_effect: dict[str, str] = {}
         """The settings that were given and cannot change the result, each with the reason."""
 
     def apply(self, settings: BuilderSettings, tf32: bool, dla_cores: int) -> None:
-        config, pool = self._config, self._sdk.api.MemoryPoolType.WORKSPACE
+        """Apply every setting, or raise an error for the first that the SDK or the machine does not take."""
+        self._refuse_unsupported(settings)
+        for name, reason in self._sdk.ignored_settings.items():
+            if getattr(settings, name):
+                self.no_effect[name] = reason
+        self._set_workspace(settings.workspace_bytes)
+        self.set_flag("tf32", tf32)
+        for name in _FLAGS:
+            self.set_flag(name, getattr(settings, name))
+        for name in _NUMBERS:
+            self._set_attribute(name, getattr(settings, name))
+        for name in _CHOICES:
+            self._set_choice(name, getattr(settings, name) or _DEFAULT_CHOICES.get(name))
+        self._set_tactic_sources(settings.tactic_sources)
+        self._set_preview_features(settings.preview_features)
+        self._set_compute_capabilities([str(target) for target in settings.compute_capability])
+        self._set_dla(settings, dla_cores)
+
+    def set_flag(self, name: str, on: bool) -> None:
+        """Set or clear the builder flag of this name. One that the SDK does not have counts as cleared."""
+        flag = self._sdk.members("BuilderFlag").get(name.upper())
+        if flag is None:
+            if on:
+                raise UnavailableError(f"{self._sdk} has no {name.upper()} builder flag.", f"Drop {flag_name(name)}.")
+            return
+        if on:
+            self._config.set_flag(flag)
+        else:
+            self._config.clear_flag(flag)
+        self._confirm(name, on, self._config.get_flag(flag))
+
+    def _refuse_unsupported(self, settings: BuilderSettings) -> None:
         for name, alternative in self._sdk.unsupported_settings.items():
             if getattr(settings, name):
                 raise UnavailableError(f"{self._sdk} has no {flag_name(name)}.", alternative)
@@ -39,102 +75,68 @@ class Configuration:
             raise UnavailableError(
                 f"{self._sdk} has no lean runtime for --version-compatible to embed.", "Add --exclude-lean-runtime."
             )
-        self.no_effect |= {name: why for name, why in self._sdk.ignored_settings.items() if getattr(settings, name)}
-        config.set_memory_pool_limit(pool, settings.workspace_bytes)
-        self._confirm("workspace_bytes", settings.workspace_bytes, config.get_memory_pool_limit(pool))
-        self.switch("tf32", tf32)
-        for name in _SWITCHES:
-            self.switch(name, getattr(settings, name))
-        for name in _NUMBERS:
-            self._attribute(name, getattr(settings, name))
-        for name, enum in _CHOICES.items():
-            if self._sdk.members(enum) and name not in self._sdk.unsupported_settings:
-                given = getattr(settings, name) or _DEFAULT_CHOICES.get(name)
-                self._attribute(name, None if given is None else self._member(name, enum, str(given)))
-        self._tactic_sources(settings.tactic_sources)
-        self._preview_features(settings.preview_features)
-        self._compute_capabilities([str(each) for each in settings.compute_capability])
-        self._dla(settings, dla_cores)
 
-    def switch(self, name: str, on: bool) -> None:
-        """Set the builder flag of this name."""
-        flag = self._sdk.members("BuilderFlag").get(name.upper())
-        if flag is None and on:
-            raise UnavailableError(f"{self._sdk} has no {name.upper()} builder flag.", f"Drop {flag_name(name)}.")
-        if flag is not None:
-            (self._config.set_flag if on else self._config.clear_flag)(flag)
-            self._confirm(name, on, self._config.get_flag(flag))
+    def _set_workspace(self, size: int) -> None:
+        pool = self._sdk.api.MemoryPoolType.WORKSPACE
+        self._config.set_memory_pool_limit(pool, size)
+        self._confirm("workspace_bytes", size, self._config.get_memory_pool_limit(pool))
 
-    def _attribute(self, name: str, value: Any) -> None:
-        if value is not None:
-            setattr(self._config, name, value)
-        found = getattr(self._config, name)
-        self._confirm(name, _plain(found if value is None else value), _plain(found))
+    def _set_attribute(self, name: str, value: Any) -> None:
+        """Set an attribute of the config. None only records the SDK's default."""
+        if value is None:
+            self.effective[name] = _json_value(getattr(self._config, name))
+            return
+        setattr(self._config, name, value)
+        self._confirm(name, _json_value(value), _json_value(getattr(self._config, name)))
 
-    def _confirm(self, name: str, wanted: Any, found: Any) -> None:
-        if found != wanted:
-            reason = f": {self._log.first_error()}" if self._log.errors else "."
-            raise UnavailableError(
-                f"{self._sdk} did not take {name} = {wanted}, and has {found}{reason}",
-                "Drop that setting, or give a value that this SDK and GPU support.",
-            )
-        self.effective[name] = found
+    def _set_choice(self, name: str, given: object) -> None:
+        """Set an attribute whose value is a member of an enum, if the SDK has that attribute."""
+        enum = _CHOICES[name]
+        if not self._sdk.members(enum) or name in self._sdk.unsupported_settings:
+            return
+        member = None if given is None else self._member(name, enum, str(given))
+        self._set_attribute(name, member)
 
-    def _member(self, setting: str, enum: str, given: str) -> Any:
-        members = self._sdk.members(enum)
-        for index, (name, member) in enumerate(members.items()):
-            # trtexec gives the tiling level as a number.
-            if _folded(given) in (_folded(name), "K" + _folded(name)) or (
-                setting.startswith("til") and given == str(index)
-            ):
-                return member
-        raise self._wrong_value(setting, given, members)
-
-    def _wrong_value(self, setting: str, given: str, allowed: Collection[str]) -> MgymError:
-        exists_elsewhere = _folded(given) in map(_folded, NAMES_IN_OTHER_RELEASES)
-        return (UnavailableError if exists_elsewhere else InputError)(
-            f"{self._sdk} has no {given} for {flag_name(setting)}.", choices_hint(given.upper(), allowed, "It has")
-        )
-
-    def _signed(self, setting: str, enum: str, words: Sequence[str]) -> Iterator[tuple[Any, bool]]:
-        for word in words:
-            yield self._member(setting, enum, word.lstrip("+-")), not word.startswith("-")
-
-    def _tactic_sources(self, words: Sequence[str]) -> None:
-        config = self._config
-        mask = config.get_tactic_sources() if all(word[0] in "+-" for word in words) else 0
-        for source, on in self._signed("tactic_sources", "TacticSource", words):
-            mask = mask | 1 << int(source) if on else mask & ~(1 << int(source))
+    def _set_tactic_sources(self, words: Sequence[str]) -> None:
+        # As in trtexec, +NAME and -NAME change the default set. A bare name starts from an empty one.
+        changes_default = all(word[0] in "+-" for word in words)
+        mask = self._config.get_tactic_sources() if changes_default else 0
+        for source, on in self._toggles("tactic_sources", "TacticSource", words).items():
+            if on:
+                mask |= 1 << int(source)
+            else:
+                mask &= ~(1 << int(source))
         if words:
-            config.set_tactic_sources(mask)
+            self._config.set_tactic_sources(mask)
+        found = self._config.get_tactic_sources()
+        self._confirm("tactic_sources", self._tactic_names(mask), self._tactic_names(found))
 
-        def names(bits: int) -> list[str]:
-            return [name for name, source in self._sdk.members("TacticSource").items() if bits >> int(source) & 1]
+    def _tactic_names(self, mask: int) -> list[str]:
+        return [name for name, source in self._sdk.members("TacticSource").items() if mask & (1 << int(source))]
 
-        self._confirm("tactic_sources", names(mask), names(config.get_tactic_sources()))
-
-    def _preview_features(self, words: Sequence[str]) -> None:
-        wanted = dict(self._signed("preview_features", "PreviewFeature", words))
-        for feature, on in wanted.items():
+    def _set_preview_features(self, words: Sequence[str]) -> None:
+        toggles = self._toggles("preview_features", "PreviewFeature", words)
+        for feature, on in toggles.items():
             self._config.set_preview_feature(feature, on)
-        found = [feature.name for feature in wanted if self._config.get_preview_feature(feature)]
-        self._confirm("preview_features", [feature.name for feature, on in wanted.items() if on], found)
+        wanted = [feature.name for feature, on in toggles.items() if on]
+        found = [feature.name for feature in toggles if self._config.get_preview_feature(feature)]
+        self._confirm("preview_features", wanted, found)
 
-    def _compute_capabilities(self, words: Sequence[str]) -> None:
-        targets = {name[2:]: each for name, each in self._sdk.members("ComputeCapability").items() if name[:2] == "SM"}
-        wanted = list(dict.fromkeys(_folded(word).removeprefix("SM") for word in words))
+    def _set_compute_capabilities(self, words: Sequence[str]) -> None:
+        members = self._sdk.members("ComputeCapability")
+        targets = {name.removeprefix("SM"): member for name, member in members.items() if name.startswith("SM")}
+        wanted = list(dict.fromkeys(_normalized(word).removeprefix("SM") for word in words))
         for number in wanted:
             if number not in targets:
                 raise self._wrong_value("compute_capability", number, targets)
-        found = []
         if wanted:
             self._config.num_compute_capabilities = len(wanted)
-            for index, number in enumerate(wanted):
-                self._config.set_compute_capability(targets[number], index)
-            found = [self._config.get_compute_capability(index).name[2:] for index in range(len(wanted))]
+        for index, number in enumerate(wanted):
+            self._config.set_compute_capability(targets[number], index)
+        found = [self._config.get_compute_capability(index).name.removeprefix("SM") for index in range(len(wanted))]
         self._confirm("compute_capability", wanted, found)
 
-    def _dla(self, settings: BuilderSettings, cores: int) -> None:
+    def _set_dla(self, settings: BuilderSettings, cores: int) -> None:
         # RTX takes every DLA setting and ignores it, so the number of cores is what decides.
         if (settings.dla_core is not None or settings.gpu_fallback) and not cores:
             raise UnavailableError(
@@ -147,16 +149,49 @@ class Configuration:
             return
         if settings.dla_core >= cores:
             raise UnavailableError(f"There is no DLA core {settings.dla_core}.", f"Cores: {listing(range(cores))}.")
-        self._attribute("default_device_type", self._sdk.api.DeviceType.DLA)
+        self._set_attribute("default_device_type", self._sdk.api.DeviceType.DLA)
         self._config.DLA_core = settings.dla_core
         self._confirm("dla_core", settings.dla_core, self._config.DLA_core)
-        self.switch("gpu_fallback", settings.gpu_fallback)
+        self.set_flag("gpu_fallback", settings.gpu_fallback)
+
+    def _confirm(self, name: str, wanted: Any, found: Any) -> None:
+        """Record a value that was read back, or raise an error if it is not the one that was set."""
+        if found != wanted:
+            reason = f": {self._log.first_error()}" if self._log.errors else "."
+            raise UnavailableError(
+                f"{self._sdk} did not take {name} = {wanted}, and has {found}{reason}",
+                "Drop that setting, or give a value that this SDK and GPU support.",
+            )
+        self.effective[name] = found
+
+    def _toggles(self, setting: str, enum: str, words: Sequence[str]) -> dict[Any, bool]:
+        """Read words such as NAME, +NAME and -NAME, and return whether each member named is to be on."""
+        return {self._member(setting, enum, word.lstrip("+-")): not word.startswith("-") for word in words}
+
+    def _member(self, setting: str, enum: str, given: str) -> Any:
+        """Return the enum's member that `given` names, in Python's, C++'s or trtexec's spelling."""
+        members = self._sdk.members(enum)
+        for index, (name, member) in enumerate(members.items()):
+            if _normalized(given) in (_normalized(name), _normalized(f"k{name}")):
+                return member
+            # trtexec gives the tiling level as a number.
+            if setting == "tiling_optimization_level" and given == str(index):
+                return member
+        raise self._wrong_value(setting, given, members)
+
+    def _wrong_value(self, setting: str, given: str, allowed: Collection[str]) -> MgymError:
+        message = f"{self._sdk} has no {given} for {flag_name(setting)}."
+        hint = choices_hint(given.upper(), allowed, "It has")
+        if _normalized(given) in map(_normalized, NAMES_IN_OTHER_RELEASES):
+            return UnavailableError(message, hint)
+        return InputError(message, hint)
 
 
-def _folded(name: str) -> str:
-    """So that trtexec's spellings, such as ampere+ and layer_names_only, match the enums' names."""
+def _normalized(name: str) -> str:
+    """Return a form in which trtexec's spellings, such as ampere+ and layer_names_only, match the enums' names."""
     return "".join(filter(str.isalnum, name.upper().replace("+", "PLUS")))
 
 
-def _plain(value: Any) -> Any:
+def _json_value(value: Any) -> Any:
+    """Return a number as it is, and an enum's member as its name."""
     return value if isinstance(value, int) else value.name

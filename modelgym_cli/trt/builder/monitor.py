@@ -12,6 +12,7 @@ from modelgym_cli.trt.sdk import Sdk
 
 @contextmanager
 def build_monitor(sdk: Sdk) -> Iterator[Any]:
+    """Yield a TensorRT progress monitor. If Ctrl-C stopped the build, raise KeyboardInterrupt after the block."""
     # TensorRT calls from its own threads, which do not see this one's context.
     reporter = progress.current_reporter()
     tasks: dict[str, int] = {}
@@ -33,19 +34,25 @@ def build_monitor(sdk: Sdk) -> Iterator[Any]:
             if phase_name in tasks:
                 reporter.finish(tasks.pop(phase_name))
 
-    # The bindings swallow a KeyboardInterrupt raised in a callback, so note the signal and raise after.
-    catches = (
-        threading.current_thread() is threading.main_thread()
-        and signal.getsignal(signal.SIGINT) is signal.default_int_handler
-    )
-    if catches:
-        signal.signal(signal.SIGINT, lambda *_: interrupted.set())
     try:
-        yield Monitor()
+        with _deferred_interrupt(interrupted):
+            yield Monitor()
     finally:
-        if catches:
-            signal.signal(signal.SIGINT, signal.default_int_handler)
         for task in tasks.values():
             reporter.finish(task)
     if interrupted.is_set():
         raise KeyboardInterrupt
+
+
+@contextmanager
+def _deferred_interrupt(interrupted: threading.Event) -> Iterator[None]:
+    """Make Ctrl-C set the event, since the bindings swallow a KeyboardInterrupt that is raised in a callback."""
+    is_main_thread = threading.current_thread() is threading.main_thread()
+    if not is_main_thread or signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
+        yield
+        return
+    signal.signal(signal.SIGINT, lambda *_: interrupted.set())
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, signal.default_int_handler)

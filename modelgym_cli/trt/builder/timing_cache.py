@@ -15,8 +15,11 @@ _log = logging.getLogger(__name__)
 
 
 class TimingCache:
+    """Gives a builder config the kernel timings in a file, and saves those that the build adds."""
+
     def __init__(self, path: Path, sdk: Sdk, config: Any, log: Transcript) -> None:
-        self._path, self._config = path, config
+        self._path = path
+        self._config = config
         # No lock is needed to read, since the file is only ever replaced whole.
         self._cache = self._read()
         if self._cache is None or not config.set_timing_cache(self._cache, ignore_mismatch=False):
@@ -27,14 +30,16 @@ class TimingCache:
             )
 
     def _read(self) -> Any:
-        return self._config.create_timing_cache(self._path.read_bytes() if self._path.exists() else b"")
+        content = self._path.read_bytes() if self._path.exists() else b""
+        return self._config.create_timing_cache(content)
 
     def save(self) -> None:
-        """Merge with what other builds have written meanwhile."""
+        """Write this build's timings, merged with what other builds have written meanwhile."""
         self._path.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(f"{self._path}.lock"):
-            updated, theirs = self._config.get_timing_cache(), self._read()
-            if theirs is None or not updated.combine(theirs, ignore_mismatch=False):
+            updated = self._config.get_timing_cache()
+            on_disk = self._read()
+            if on_disk is None or not updated.combine(on_disk, ignore_mismatch=False):
                 _log.warning("%s now holds another GPU's timings, so this build's are not saved.", self._path)
                 return
             with atomic_write(self._path) as file:

@@ -8,7 +8,7 @@ import numpy as np
 
 from modelgym_cli.errors import InputError, MgymError, ToolError
 from modelgym_cli.settings.shapes import Shape, shape_text
-from modelgym_cli.tensors.feeds import Array, Feed
+from modelgym_cli.tensors.feeds import Array, Feed, shapes_of
 from modelgym_cli.tensors.signature import TensorSpec
 from modelgym_cli.trt.cuda import Buffer, Device
 from modelgym_cli.trt.log import transcript
@@ -19,10 +19,14 @@ _POISON = 0xFF
 
 
 class Context:
-    """Serves one profile, and holds one CUDA graph: for its current shapes and addresses."""
+    """A TensorRT execution context for one profile, with a buffer for each tensor.
+
+    It holds at most one CUDA graph, which is recorded on the second run in a row with the same shapes and addresses.
+    """
 
     def __init__(
         self,
+        *,
         sdk: Sdk,
         device: Device,
         engine: Any,
@@ -32,43 +36,62 @@ class Context:
         outputs: Sequence[TensorSpec],
         use_graphs: bool,
     ) -> None:
-        self._sdk, self._device, self.native, self.profile = sdk, device, native, profile
-        self._inputs, self._outputs = inputs, outputs
+        self._sdk = sdk
+        self._device = device
+        self.native = native
+        self.profile = profile
+        self._inputs = inputs
+        self._outputs = outputs
         self._buffers = {spec.name: Buffer(device.stream) for spec in [*inputs, *outputs]}
         self._on_host = {
             name for name in self._buffers if engine.get_tensor_location(name) == sdk.api.TensorLocation.HOST
         }
         self._views: dict[str, Array] = {}
+        """The host side of each buffer that is bound, as an array of the tensor's current shape."""
         self._allocators: dict[str, Any] = {}
+        """One for each output whose shape depends on the data."""
         self._shapes: Mapping[str, Shape] | None = None
         self._output_shapes: dict[str, Shape] = {}
         self._borrowed: Mapping[str, int] | None = None
+        """The caller's addresses that are bound. None means that the next run must bind every tensor again."""
         self._can_capture = use_graphs
         self.graph: Any = None
 
-    def set_shapes(self, feed: Feed, shapes: Mapping[str, Shape]) -> Mapping[str, Shape]:
-        """Returns the shapes of the outputs, less any that depend on the data or stay on the host."""
-        if shapes != self._shapes:
-            self._shapes = self._borrowed = None
-            self._drop_graph()
-            self._infer_shapes(feed, shapes)
-            self._shapes = shapes
+    def set_shapes(self, feed: Feed, shapes: Mapping[str, Shape]) -> None:
+        """Prepare for a run on this feed. `shapes` is its `profile_shapes`."""
+        if shapes == self._shapes:
+            return
+        # If the engine refuses the new shapes, the old ones no longer hold either.
+        self._shapes = None
+        self._borrowed = None
+        self._drop_graph()
+        self._set_input_shapes(feed, shapes)
+        self._read_output_shapes()
+        self._shapes = shapes
+
+    def device_output_shapes(self) -> dict[str, Shape]:
+        """Return the shapes of the outputs, less any that depend on the data or stay on the host."""
         return {name: shape for name, shape in self._output_shapes.items() if name not in self._on_host}
 
     def run(self, feed: Feed, poison: bool = False, borrowed: Mapping[str, int] | None = None) -> Feed:
-        """`borrowed` gives the address of each tensor in the caller's GPU memory. Returns the other outputs."""
+        """Run once and wait, then return copies of the outputs that are not borrowed.
+
+        Args:
+            feed: The inputs, in the shapes last given to `set_shapes`.
+            poison: Fill the output buffers with NaN first.
+            borrowed: The address of each tensor that lies in the caller's GPU memory.
+        """
         borrowed = borrowed or {}
-        is_new = borrowed != self._borrowed
-        if is_new:
+        is_repeat = borrowed == self._borrowed
+        if not is_repeat:
             self._bind(feed, borrowed)
         for name, array in feed.items():
             if name not in borrowed:
                 np.copyto(self._views[name], array)
         if poison:
-            for spec in self._outputs:
-                self._buffers[spec.name].fill(_POISON)
+            self._poison_outputs()
         # The first run at a shape does one-time work that must not be recorded.
-        if not is_new and self.graph is None and self._can_capture and not self._allocators:
+        if is_repeat and self.graph is None and self._can_capture:
             self.graph = self._device.capture(self._enqueue)
             self._can_capture = self.graph is not None
         if self.graph is None:
@@ -78,7 +101,11 @@ class Context:
         self._device.synchronize()
         return {spec.name: self._result(spec) for spec in self._outputs if spec.name not in borrowed}
 
-    def _infer_shapes(self, feed: Feed, shapes: Mapping[str, Shape]) -> None:
+    def _poison_outputs(self) -> None:
+        for spec in self._outputs:
+            self._buffers[spec.name].fill(_POISON)
+
+    def _set_input_shapes(self, feed: Feed, shapes: Mapping[str, Shape]) -> None:
         with transcript() as log:
             for spec in self._inputs:
                 array = feed[spec.name]
@@ -87,45 +114,57 @@ class Context:
                 if spec.dynamic_axes():
                     self.native.set_input_shape(spec.name, array.shape)
             try:
-                unknown = self.native.infer_shapes()
+                unresolved = bool(self.native.infer_shapes())
             except RuntimeError:  # The shapes contradict each other, and the log says how.
-                unknown = True
-            if unknown or log.errors:
+                unresolved = True
+            if unresolved or log.errors:
                 given = ", ".join(f"{name} {shape_text(shape)}" for name, shape in shapes.items())
                 raise InputError(
                     f"The engine cannot take {given}: {log.first_error()}",
                     "Each size is within the profile, but the model does not allow them together.",
                 )
+
+    def _read_output_shapes(self) -> None:
+        """Note each output's shape, or give it an allocator if only the run will tell."""
         self._output_shapes = {}
         for spec in self._outputs:
             shape = tuple(self.native.get_tensor_shape(spec.name))
-            if min(shape, default=0) >= 0:
+            if all(size >= 0 for size in shape):
                 self._output_shapes[spec.name] = shape
             elif spec.name not in self._allocators:
                 self._allocators[spec.name] = _output_allocator(self._sdk, self._buffers[spec.name])
                 self.native.set_output_allocator(spec.name, self._allocators[spec.name])
+                # A graph would not repeat the calls to the allocator.
+                self._can_capture = False
 
     def _bind(self, feed: Feed, borrowed: Mapping[str, int]) -> None:
+        """Tell TensorRT where each tensor lies: in the caller's memory, or else in its buffer."""
         self._borrowed = None
         self._drop_graph()
         self._views.clear()
-        shapes = {**{name: array.shape for name, array in feed.items()}, **self._output_shapes}
+        shapes = shapes_of(feed) | self._output_shapes
         for spec in [*self._inputs, *self._outputs]:
-            if spec.name not in borrowed and spec.name in shapes:
+            if spec.name in borrowed:
+                self._attach_borrowed(spec.name, borrowed[spec.name])
+            elif spec.name in shapes:
                 self._attach(spec, shapes[spec.name])
-            elif spec.name in borrowed and not self.native.set_tensor_address(spec.name, borrowed[spec.name]):
-                raise InputError(f"TensorRT cannot use '{spec.name}' where it lies.", "Pass a copy, which is aligned.")
         self._borrowed = borrowed
 
+    def _attach_borrowed(self, name: str, address: int) -> None:
+        if not self.native.set_tensor_address(name, address):
+            raise InputError(f"TensorRT cannot use '{name}' where it lies.", "Pass a copy, which is aligned.")
+
     def _attach(self, spec: TensorSpec, shape: Shape) -> Array:
+        """Bind a tensor to its buffer, and return the buffer's host side."""
         buffer = self._buffers[spec.name]
         buffer.reserve(math.prod(shape) * np.dtype(spec.dtype).itemsize)
-        on_host = spec.name in self._on_host
-        self.native.set_tensor_address(spec.name, buffer.host_address if on_host else buffer.device_address)
+        address = buffer.host_address if spec.name in self._on_host else buffer.device_address
+        self.native.set_tensor_address(spec.name, address)
         self._views[spec.name] = buffer.view(shape, spec.dtype)
         return self._views[spec.name]
 
     def _enqueue(self) -> None:
+        """Queue a whole run: the uploads, the engine and the downloads."""
         staged = self._views.keys() - self._on_host
         for spec in self._inputs:
             if spec.name in staged:
@@ -144,8 +183,8 @@ class Context:
                 )
 
     def time(self, runs: int) -> list[float]:
-        """GPU milliseconds for the engine alone, on the inputs of the last run."""
-        graph = self._device.capture(self._execute) if self._can_capture and not self._allocators else None
+        """Return the GPU milliseconds of each run of the engine alone, on the inputs of the last run."""
+        graph = self._device.capture(self._execute) if self._can_capture else None
         if graph is None:
             return self._device.time(self._execute, runs)
         try:
@@ -154,14 +193,19 @@ class Context:
             self._device.discard(graph)
 
     def layer_times(self, runs: int) -> dict[str, list[float]]:
-        """Milliseconds by layer, on the inputs of the last run. A profiler cannot be taken off a context again."""
+        """Return each layer's milliseconds in each run, on the inputs of the last run.
+
+        A profiler cannot be taken off a context again, so close the context afterwards.
+        """
         times: dict[str, list[float]] = {}
 
         class Profiler(self._sdk.api.IProfiler):  # type: ignore[misc, name-defined]
             def report_layer_time(self, layer_name: str, milliseconds: float) -> None:
                 times.setdefault(layer_name, []).append(milliseconds)
 
-        self.native.profiler = self._profiler = Profiler()
+        # TensorRT calls back into it, so a reference is kept.
+        self._profiler = Profiler()
+        self.native.profiler = self._profiler
         for _ in range(runs):
             self._execute()
             self._device.synchronize()
@@ -170,7 +214,9 @@ class Context:
     def _result(self, spec: TensorSpec) -> Array:
         if spec.name not in self._allocators:
             return self._views[spec.name].copy()
+        # Its size was not known when the run was queued, so it is downloaded only now.
         buffer = self._buffers[spec.name]
+        # TensorRT may not have asked for memory, if the output is empty.
         buffer.reserve(0)
         view = buffer.view(self._allocators[spec.name].shape, spec.dtype)
         buffer.download(view.nbytes)
@@ -183,6 +229,7 @@ class Context:
             self.graph = None
 
     def close(self) -> None:
+        """Destroy the graph and the native context, then free the buffers that they used."""
         self._drop_graph()
         self.native = None
         self._views.clear()
@@ -191,7 +238,7 @@ class Context:
 
 
 def _output_allocator(sdk: Sdk, buffer: Buffer) -> Any:
-    """For an output whose shape depends on the data, which TensorRT reports as it runs."""
+    """Return an allocator for an output whose shape depends on the data, which TensorRT reports as it runs."""
 
     class Allocator(sdk.api.IOutputAllocator):  # type: ignore[misc, name-defined]
         shape: Shape = ()
@@ -199,7 +246,7 @@ def _output_allocator(sdk: Sdk, buffer: Buffer) -> Any:
         def reallocate_output(self, tensor_name: str, memory: int, size: int, alignment: int) -> int:
             try:
                 buffer.reserve(size)
-            except MgymError:
+            except MgymError:  # A null address tells TensorRT that there is no memory.
                 return 0
             return buffer.device_address
 

@@ -21,60 +21,89 @@ from modelgym_cli.trt.sdk import Sdk
 
 _SHAPES_REMEMBERED = 256
 
+# The shape of each input, in the engine's order.
+_Key = tuple[Shape, ...]
+
 
 class ContextPool:
+    """An engine's execution contexts, by the input shapes that each last served."""
+
     def __init__(
         self,
+        *,
         sdk: Sdk,
         device: Device,
         engine: Any,
-        tensors: tuple[Sequence[TensorSpec], Sequence[TensorSpec]],
-        most_graphs: int,
+        inputs: Sequence[TensorSpec],
+        outputs: Sequence[TensorSpec],
+        max_graphs: int,
     ) -> None:
-        self._sdk, self._device, self._engine, self._tensors = sdk, device, engine, tensors
-        self._most_graphs = most_graphs
-        self.contexts: OrderedDict[tuple[Shape, ...], Context] = OrderedDict()
-        """By their inputs' shapes, the least recently used first."""
-        self._seen: OrderedDict[tuple[Shape, ...], None] = OrderedDict()
-        self._activations = 0
+        self._sdk = sdk
+        self._device = device
+        self._engine = engine
+        self._inputs = inputs
+        self._outputs = outputs
+        self._max_graphs = max_graphs
+        self.contexts: OrderedDict[_Key, Context] = OrderedDict()
+        """The least recently used comes first."""
+        self._seen: OrderedDict[_Key, None] = OrderedDict()
+        self._activations_address = 0
         self._cache: RuntimeCache | None = None
         self._config: Any = None
 
     def open_runtime_cache(self, folder: Path | None, plan: bytes) -> None:
+        """Make the contexts share their compiled kernels, and keep those in `folder`. Only RTX has this."""
         self._config = self._engine.create_runtime_config()
         self._cache = RuntimeCache(self._config, folder, f"{self._sdk} {self._device.gpu}", plan)
 
     def take(self, profile: int, shapes: Mapping[str, Shape]) -> Context:
+        """Return the context for a run with these shapes."""
         key = tuple(shapes.values())
         if key not in self.contexts:
-            # One that has no graph to lose goes first.
-            kin = [each for each, context in self.contexts.items() if context.profile == profile]
-            kin.sort(key=lambda each: self.contexts[each].graph is not None)
-            has_room = len(self.contexts) < self._most_graphs
-            reused = self.contexts.pop(kin[0]) if kin and not (has_room and key in self._seen) else None
-            self.contexts[key] = reused or self.create(profile)
+            self.contexts[key] = self._reuse_or_create(profile, key)
             self._seen[key] = None
             if len(self._seen) > _SHAPES_REMEMBERED:
                 self._seen.popitem(last=False)
         self.contexts.move_to_end(key)
         return self.contexts[key]
 
+    def _reuse_or_create(self, profile: int, key: _Key) -> Context:
+        """Give shapes that come back a context of their own while there is room. Others take one over."""
+        has_room = len(self.contexts) < self._max_graphs
+        reusable = [other for other, context in self.contexts.items() if context.profile == profile]
+        if not reusable or (has_room and key in self._seen):
+            return self.create(profile)
+        # One that has no graph to lose goes first, and otherwise the least recently used.
+        evicted = min(reusable, key=lambda other: self.contexts[other].graph is not None)
+        return self.contexts.pop(evicted)
+
     def create(self, profile: int) -> Context:
-        sdk, device, (inputs, outputs) = self._sdk, self._device, self._tensors
-        check_plain_layout(sdk, self._engine, (*inputs, *outputs))
+        """Return a new context, which is not yet in the pool."""
+        check_plain_layout(self._sdk, self._engine, (*self._inputs, *self._outputs))
         size = self._engine.device_memory_size_v2
-        self._activations = self._activations or device.allocate(size)
+        if not self._activations_address:
+            self._activations_address = self._device.allocate(size)
         with transcript() as log:
             native = self._create_native()
-            if native is None or not native.set_optimization_profile_async(profile, device.stream):
+            if native is None or not native.set_optimization_profile_async(profile, self._device.stream):
+                gpu = self._device.gpu
                 raise UnavailableError(
-                    f"{sdk} cannot run the engine on the {device.gpu}: {log.first_error()}",
-                    sdk.gpu_caveat(device.gpu) or "Free some GPU memory, or build for smaller shapes.",
+                    f"{self._sdk} cannot run the engine on the {gpu}: {log.first_error()}",
+                    self._sdk.gpu_caveat(gpu) or "Free some GPU memory, or build for smaller shapes.",
                 )
-            native.set_device_memory(self._activations, size)
+            native.set_device_memory(self._activations_address, size)
         if self._cache:
             self._cache.save()
-        return Context(sdk, device, self._engine, native, profile, inputs, outputs, self._most_graphs > 0)
+        return Context(
+            sdk=self._sdk,
+            device=self._device,
+            engine=self._engine,
+            native=native,
+            profile=profile,
+            inputs=self._inputs,
+            outputs=self._outputs,
+            use_graphs=self._max_graphs > 0,
+        )
 
     def _create_native(self) -> Any:
         api = self._sdk.api
@@ -89,9 +118,13 @@ class ContextPool:
         return self._engine.create_execution_context(config)
 
     def close(self) -> None:
+        """Save the kernels, close every context, and free the activation memory."""
         if self._cache and self.contexts:
             self._cache.save()
         while self.contexts:
-            self.contexts.popitem()[1].close()
-        self._config = self._cache = self._engine = None
-        self._device.release(self._activations)
+            _, context = self.contexts.popitem()
+            context.close()
+        self._config = None
+        self._cache = None
+        self._engine = None
+        self._device.release(self._activations_address)

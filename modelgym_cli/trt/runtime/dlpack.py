@@ -12,13 +12,18 @@ from modelgym_cli.errors import InputError, first_line
 from modelgym_cli.settings.shapes import Shape
 from modelgym_cli.trt.cuda import Device
 
+# DLPack's kDLCUDA.
 _CUDA = 2
-_TYPE_CODES = {"int": 0, "uint": 1, "float": 2, "bfloat": 4}
+# NumPy's name for each pair of DLPack's type code and width in bits.
 _DTYPES = {
-    **{(code, bits): f"{kind}{bits}" for kind, code in _TYPE_CODES.items() for bits in (8, 16, 32, 64)},
+    **{(0, bits): f"int{bits}" for bits in (8, 16, 32, 64)},
+    **{(1, bits): f"uint{bits}" for bits in (8, 16, 32, 64)},
+    **{(2, bits): f"float{bits}" for bits in (16, 32, 64)},
+    (4, 16): "bfloat16",
     (6, 8): "bool",
     (10, 8): "float8_e4m3fn",
 }
+_TYPE_CODES = {name: code for (code, _), name in _DTYPES.items()}
 _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
     ("PyCapsule_GetPointer", ctypes.pythonapi)
 )
@@ -45,41 +50,60 @@ def _header(capsule: object) -> _Header:
     return _Header.from_address(_capsule_pointer(capsule, b"dltensor"))
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Borrowed:
+    """A contiguous tensor in another library's GPU memory."""
+
     address: int
     shape: Shape
     dtype: str
     capsule: object
-    """Keeps the memory alive."""
+    """The DLPack capsule, which keeps the memory alive."""
 
 
 def is_on_gpu(tensor: object) -> bool:
-    return not isinstance(tensor, np.ndarray) and getattr(tensor, "__dlpack_device__", lambda: (0,))()[0] == _CUDA
+    """Return whether this is a DLPack tensor in CUDA memory."""
+    if isinstance(tensor, np.ndarray) or not hasattr(tensor, "__dlpack_device__"):
+        return False
+    device_type, _ = tensor.__dlpack_device__()
+    return bool(device_type == _CUDA)
 
 
 def borrow(name: str, tensor: Any, device: Device) -> Borrowed:
-    """Naming our stream makes it wait for whatever work is still filling the tensor."""
+    """Return where a caller's tensor lies, or raise an error if the engine cannot use it there."""
     if not is_on_gpu(tensor) or tensor.__dlpack_device__()[1] != device.index:
         raise InputError(f"'{name}' is not on GPU {device.index}, where the engine is.", "Move it there.")
     try:
+        # Naming our stream makes it wait for whatever work is still filling the tensor.
         capsule = tensor.__dlpack__(stream=device.stream)
     except (BufferError, RuntimeError) as error:
         raise InputError(f"'{name}' cannot be shared: {first_line(error)}", "Pass a plain, detached tensor.") from error
     header = _header(capsule)
     shape = tuple(header.shape[: header.ndim])
-    for axis, size in enumerate(shape if header.strides and all(shape) else ()):
-        if size > 1 and header.strides[axis] != math.prod(shape[axis + 1 :]):
-            raise InputError(f"'{name}' is not contiguous.", "Make it so first, as with tensor.contiguous().")
-    dtype = _DTYPES.get((header.code, header.bits), "of an unknown type")
-    return Borrowed((header.data or 0) + header.byte_offset, shape, dtype, capsule)
+    if not _is_contiguous(header, shape):
+        raise InputError(f"'{name}' is not contiguous.", "Make it so first, as with tensor.contiguous().")
+    return Borrowed(
+        address=(header.data or 0) + header.byte_offset,
+        shape=shape,
+        dtype=_DTYPES.get((header.code, header.bits), "of an unknown type"),
+        capsule=capsule,
+    )
+
+
+def _is_contiguous(header: _Header, shape: Shape) -> bool:
+    # DLPack may leave the strides out for a row-major tensor.
+    if not header.strides or 0 in shape:
+        return True
+    return all(size == 1 or header.strides[axis] == math.prod(shape[axis + 1 :]) for axis, size in enumerate(shape))
 
 
 class DeviceTensor:
     """An output in GPU memory. `torch.from_dlpack` and its like take it without a copy."""
 
     def __init__(self, device: Device, shape: Shape, dtype: str) -> None:
-        self.shape, self.dtype, self._index = shape, dtype, device.index
+        self.shape = shape
+        self.dtype = dtype
+        self._index = device.index
         self.address = device.allocate(math.prod(shape) * np.dtype(dtype).itemsize)
         weakref.finalize(self, device.release, self.address)
 
@@ -87,16 +111,19 @@ class DeviceTensor:
         return _CUDA, self._index
 
     def __dlpack__(self, *, stream: object = None, **_: object) -> object:
-        """The run that filled it has ended, so there is nothing for `stream` to wait for."""
+        """Return a DLPack capsule. The run that filled the tensor has ended, so `stream` has nothing to wait for."""
         # NumPy makes the capsule and never reads the memory. Its deleter, unlike one in Python, is safe at exit.
-        capsule = np.asarray(_Unread(self)).__dlpack__()
+        capsule = np.asarray(_AsHostArray(self)).__dlpack__()
         header = _header(capsule)
+        # Correct what NumPy could not know: the device, and a type such as bfloat16.
         header.device_type, header.device_id = self.__dlpack_device__()
-        header.code = next(code for (code, _), name in _DTYPES.items() if name == self.dtype)
+        header.code = _TYPE_CODES[self.dtype]
         return capsule
 
 
-class _Unread:
+class _AsHostArray:
+    """Shows NumPy a device tensor as unsigned integers of the same width, and keeps the tensor alive."""
+
     def __init__(self, tensor: DeviceTensor) -> None:
         self.tensor = tensor
         self.__array_interface__ = {

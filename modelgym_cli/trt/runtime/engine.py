@@ -5,9 +5,9 @@ import os
 import statistics
 import threading
 import weakref
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -18,8 +18,9 @@ from modelgym_cli.files.inputs import StrPath
 from modelgym_cli.formats.manifest import Manifest
 from modelgym_cli.settings.engine import EngineOptions
 from modelgym_cli.settings.shapes import Shape, shape_text
-from modelgym_cli.tensors.feeds import Array, Feed, conform, profile_shapes
+from modelgym_cli.tensors.feeds import Feed, conform, profile_shapes
 from modelgym_cli.tensors.profiles import best_profile
+from modelgym_cli.tensors.signature import TensorSpec
 from modelgym_cli.trt.cuda import Device
 from modelgym_cli.trt.log import sdk_logger, transcript
 from modelgym_cli.trt.plugins import load_plugins
@@ -38,13 +39,38 @@ from modelgym_cli.trt.runtime.plan import (
 from modelgym_cli.trt.runtime.ragged import RaggedRunner, find_mask
 from modelgym_cli.trt.sdk import load_sdk
 
-_USUAL_GRAPHS = 8
+_DEFAULT_MAX_GRAPHS = 8
+
+
+@dataclass(kw_only=True)
+class _Resources:
+    """What an engine holds on the GPU. It is apart from `Engine`, so that a finalizer can release it."""
+
+    device: Device
+    runtime: Any = None
+    engine: Any = None
+    pool: ContextPool | None = None
+
+    def release(self) -> None:
+        # TensorRT's objects must go in the reverse of the order in which they were made.
+        with self.device.current():
+            if self.pool is not None:
+                self.pool.close()
+            self.engine = None
+            self.runtime = None
+            self.device.close()
 
 
 class Engine:
-    """A loaded engine. Buffers are reused, and repeated shapes are replayed as a CUDA graph.
+    """A loaded TensorRT engine. Buffers are reused, and repeated shapes are replayed as a CUDA graph.
 
     Threads may share one; their runs take turns.
+
+    Attributes:
+        inputs: The name, type and shape of each input.
+        outputs: The name, type and shape of each output.
+        profiles: The ranges of input shapes that it was built for.
+        prefix: The JSON in front of the plan in a file from Ultralytics, or None.
     """
 
     def __init__(
@@ -60,138 +86,151 @@ class Engine:
         allow_host_code: bool = False,
         logger: Any = None,
     ) -> None:
-        """`source` is a path or the plan itself.
+        """Load an engine onto a GPU.
 
-        `cuda_graphs` is how many shapes keep a CUDA graph, and True means 8.
-        `runtime_cache` is a folder for the kernels that TensorRT-RTX compiles, and True means the user's cache.
-        `allow_host_code` runs native code that the plan embeds, as a version-compatible one does.
-        `logger` is a `logging.Logger` or a TensorRT logger, and receives TensorRT's messages.
+        Args:
+            source: The engine's path, or the plan itself.
+            sdk: 'tensorrt', 'rtx' or 'auto', which prefers the SDK that built the plan. None leaves it to MGYM_SDK.
+            device: The index of the GPU.
+            cuda_graphs: How many shapes keep a CUDA graph. True means 8, and False none.
+            runtime_cache: A folder for the kernels that TensorRT-RTX compiles. True means the user's cache folder,
+                and False keeps none.
+            plugins: The plugin libraries to load first.
+            dla_core: The DLA core to run on, for an engine that was built for DLA.
+            allow_host_code: Run native code that the plan embeds, as a version-compatible one does.
+            logger: A `logging.Logger` or a TensorRT logger, which receives TensorRT's messages.
         """
         if isinstance(source, bytes | bytearray | memoryview):
-            (plan, self.prefix), label = split_plan(bytes(source)), "the plan"
+            plan, self.prefix = split_plan(bytes(source))
+            label = "the plan"
         else:
-            (plan, self.prefix), label = read_plan(Path(source)), os.fspath(source)
+            plan, self.prefix = read_plan(Path(source))
+            label = os.fspath(source)
         self._ragged: dict[str, RaggedRunner] = {}
         self._logger = logger
         self._sdk = load_sdk(sdk, prefer=maker_of(plan))
         self._device = Device(device)
-        self._pools: list[ContextPool] = []
         self._lock = threading.Lock()
-        # TensorRT's objects must go in the reverse of the order in which they were made.
-        self._natives: list[Any] = []
-        self._release = weakref.finalize(self, _release, self._device, self._pools, self._natives)
+        resources = self._resources = _Resources(device=self._device)
+        self._release = weakref.finalize(self, resources.release)
         with self._device.current(), transcript(logger) as log:
-            self._natives.append(self._sdk.api.Runtime(sdk_logger(self._sdk)))
+            resources.runtime = self._sdk.api.Runtime(sdk_logger(self._sdk))
             load_plugins(self._sdk, plugins)
             if allow_host_code:
-                self._natives[0].engine_host_code_allowed = True
+                resources.runtime.engine_host_code_allowed = True
             if dla_core is not None:
-                self._natives[0].DLA_core = dla_core
-            self._natives.append(self._natives[0].deserialize_cuda_engine(plan))
-            if self._native is None:
+                resources.runtime.DLA_core = dla_core
+            resources.engine = resources.runtime.deserialize_cuda_engine(plan)
+            if resources.engine is None:
                 raise load_failure(plan, label, self._sdk, self._device.gpu, log)
-            self.inputs, self.outputs = read_tensors(self._sdk, self._native)
-            self.profiles = read_profiles(self._native, self.inputs)
-            most_graphs = _USUAL_GRAPHS if cuda_graphs is True else int(cuda_graphs)
-            self._pool = ContextPool(self._sdk, self._device, self._native, (self.inputs, self.outputs), most_graphs)
-            self._pools.append(self._pool)
+            self.inputs, self.outputs = read_tensors(self._sdk, resources.engine)
+            self.profiles = read_profiles(resources.engine, self.inputs)
+            self._pool = resources.pool = ContextPool(
+                sdk=self._sdk,
+                device=self._device,
+                engine=resources.engine,
+                inputs=self.inputs,
+                outputs=self.outputs,
+                max_graphs=_DEFAULT_MAX_GRAPHS if cuda_graphs is True else int(cuda_graphs),
+            )
             if self._sdk.compiles_at_load:
                 self._pool.open_runtime_cache(cache_folder(runtime_cache), plan)
 
-    @property
-    def _native(self) -> Any:
-        if not self._natives:
-            raise InputError("The engine is closed.", "Use it inside its `with` block, or load it again.")
-        return self._natives[-1]
-
     def run(self, inputs: Mapping[str, Any], *, poison_outputs: bool = False) -> Feed:
-        """Run on the narrowest profile that fits. The arrays returned are the caller's to keep.
+        """Run on the narrowest profile that fits, and return the outputs by name. They are the caller's to keep.
 
-        `poison_outputs` first fills the outputs with NaN, so that one left unwritten shows.
+        Args:
+            inputs: An array for each input, by name. One of another type is cast, if that changes no value.
+            poison_outputs: Fill the output buffers with NaN first, so that a value left unwritten shows.
         """
         feed = conform(inputs, self.inputs)
-        with self._turn():
-            return self._context(feed)[0].run(feed, poison_outputs)
+        with self._exclusive():
+            return self._context_for(feed).run(feed, poison_outputs)
 
     def run_ragged(self, inputs: Mapping[str, Any], *, mask: str | None = None) -> Feed:
-        """Run any number of texts padded on the right, sorted by length and in parts that are padded less.
+        """Run any number of texts, sorted by length and in parts that are padded less than the whole batch.
 
-        Rows come back in their first order, and outputs for each token hold 0 under the padding. The
-        first call shows that padding changes nothing for this model, and raises if it does.
+        Rows come back in their first order, and outputs for each token hold 0 under the padding. The first call
+        checks that padding changes nothing for this model, and raises an error if it does.
+
+        Args:
+            inputs: An array for each input, by name, padded on the right.
+            mask: The input that marks real tokens with 1. By default it is the one with 'mask' in its name.
         """
-        name = find_mask(self.inputs, mask).name
-        feed = conform(inputs, [replace(spec, shape=(None,) * len(spec.axes)) for spec in self.inputs])
-        if name not in self._ragged:
+        mask = find_mask(self.inputs, mask).name
+        any_size = [replace(spec, shape=(None,) * len(spec.axes)) for spec in self.inputs]
+        feed = conform(inputs, any_size)
+        if mask not in self._ragged:
             # A strong reference would make a cycle, and keep the GPU's memory until the next collection.
             engine = weakref.proxy(self)
-            self._ragged[name] = RaggedRunner(lambda part: engine.run(part), self.profiles, name)
-        return self._ragged[name].run(feed)
+            self._ragged[mask] = RaggedRunner(lambda part: engine.run(part), self.profiles, mask)
+        return self._ragged[mask].run(feed)
 
     def run_on_device(self, inputs: Mapping[str, Any], outputs: Mapping[str, Any] | None = None) -> dict[str, Any]:
         """Run on tensors that are already on the GPU, such as PyTorch's or CuPy's, and leave the outputs there.
 
-        Any input may still be a NumPy array. `outputs` names tensors to write into. Reusing the same
-        inputs and outputs lets the run be replayed as a CUDA graph. It returns when the results are ready.
+        It returns when the results are ready. Reusing the same inputs and outputs lets the run be replayed as a
+        CUDA graph.
+
+        Args:
+            inputs: A contiguous DLPack tensor or a NumPy array for each input, by name.
+            outputs: GPU tensors to write into, by name. The other outputs are allocated.
         """
         results = dict(outputs or {})
-        specs = {spec.name: spec for spec in self.outputs}
-        for name in results.keys() - specs.keys():
-            raise InputError(f"The engine has no output '{name}'.", choices_hint(name, specs, "Outputs"))
-        lent = {name: borrow(name, tensor, self._device) for name, tensor in inputs.items() if is_on_gpu(tensor)}
-        for spec in self.inputs:
-            if spec.name in lent and (spec.holds_shape or lent[spec.name].dtype != spec.dtype):
-                wanted = "a NumPy array, since it is a shape" if spec.holds_shape else spec.dtype
-                raise InputError(f"The input '{spec.name}' is {lent[spec.name].dtype} on the GPU.", f"Give {wanted}.")
-        feed = conform({**inputs, **{name: _like(tensor) for name, tensor in lent.items()}}, self.inputs)
-        lent |= {name: borrow(name, tensor, self._device) for name, tensor in results.items()}
-        addresses = {name: tensor.address for name, tensor in lent.items() if all(tensor.shape)}
-        with self._turn():
-            context, shapes = self._context(feed)
-            for name, spec in specs.items():
-                if name in results and (lent[name].shape, lent[name].dtype) != (shapes.get(name), spec.dtype):
-                    raise InputError(
-                        f"The tensor given for '{name}' is {lent[name].dtype} {shape_text(lent[name].shape)}.",
-                        f"It must be {spec.dtype} {shape_text(shapes[name])}." if name in shapes else "Leave it out.",
-                    )
-                if name not in results and name in shapes:
-                    results[name] = DeviceTensor(self._device, shapes[name], spec.dtype)
-                    addresses[name] = results[name].address
+        _check_output_names(results, self.outputs)
+        borrowed = {name: borrow(name, tensor, self._device) for name, tensor in inputs.items() if is_on_gpu(tensor)}
+        feed = conform({**inputs, **_placeholders(borrowed, self.inputs)}, self.inputs)
+        for name, tensor in results.items():
+            borrowed[name] = borrow(name, tensor, self._device)
+        # An empty tensor may have no address, and TensorRT wants one, so it gets the context's own buffer.
+        addresses = {name: tensor.address for name, tensor in borrowed.items() if 0 not in tensor.shape}
+        with self._exclusive():
+            context = self._context_for(feed)
+            shapes = context.device_output_shapes()
+            for spec in self.outputs:
+                if spec.name in results:
+                    _check_output_tensor(borrowed[spec.name], spec, shapes.get(spec.name))
+                elif spec.name in shapes:
+                    results[spec.name] = DeviceTensor(self._device, shapes[spec.name], spec.dtype)
+                    addresses[spec.name] = results[spec.name].address
             return context.run(feed, borrowed=addresses) | results
 
     def gpu_times(self, inputs: Mapping[str, Any], runs: int = 100) -> list[float]:
-        """The GPU milliseconds of each of `runs` runs, without the copies to and from the host."""
+        """Return the GPU milliseconds of each run, without the copies to and from the host.
+
+        Args:
+            inputs: An array for each input, by name.
+            runs: How many runs to time.
+        """
         feed = conform(inputs, self.inputs)
-        with self._turn():
-            context = self._context(feed)[0]
+        with self._exclusive():
+            context = self._context_for(feed)
             context.run(feed)
             return context.time(runs)
 
     def layer_times(self, inputs: Mapping[str, Any], runs: int = 20) -> dict[str, float]:
-        """Each layer's median milliseconds. Timing them one by one adds a few microseconds to each."""
+        """Return each layer's median milliseconds. Timing them one by one adds a few microseconds to each.
+
+        Args:
+            inputs: An array for each input, by name.
+            runs: How many runs to take the median of.
+        """
         feed = conform(inputs, self.inputs)
         shapes = profile_shapes(feed, self.inputs)
-        with self._turn(), closing(self._pool.create(best_profile(self.profiles, shapes))) as context:
+        with self._exclusive(), closing(self._pool.create(best_profile(self.profiles, shapes))) as context:
             context.set_shapes(feed, shapes)
             context.run(feed)
             return {name: statistics.median(times) for name, times in context.layer_times(runs).items()}
 
     def layers(self) -> list[Any]:
-        """What TensorRT says of each layer: its name, or a record if the engine was built with detailed profiling."""
-        with self._turn() as native:
-            text = native.create_engine_inspector().get_engine_information(self._sdk.api.LayerInformationFormat.JSON)
+        """Return what TensorRT says of each layer: its name, or a record if it was built with detailed profiling."""
+        as_json = self._sdk.api.LayerInformationFormat.JSON
+        with self._exclusive():
+            text = self._resources.engine.create_engine_inspector().get_engine_information(as_json)
         return list(json.loads(text or "{}").get("Layers", []))
 
-    @contextmanager
-    def _turn(self) -> Iterator[Any]:
-        with self._lock, self._device.current(), transcript(self._logger):
-            yield self._native
-
-    def _context(self, feed: Feed) -> tuple[Context, Mapping[str, Shape]]:
-        shapes = profile_shapes(feed, self.inputs)
-        context = self._pool.take(best_profile(self.profiles, shapes), shapes)
-        return context, context.set_shapes(feed, shapes)
-
     def close(self) -> None:
+        """Free the engine's GPU memory, once any run in progress has ended. Outputs already returned stay valid."""
         with self._lock:
             self._release()
 
@@ -200,6 +239,21 @@ class Engine:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    @contextmanager
+    def _exclusive(self) -> Iterator[None]:
+        """Give this thread sole use of the engine, with its GPU current and its logger listening."""
+        with self._lock, self._device.current(), transcript(self._logger):
+            if self._resources.engine is None:
+                raise InputError("The engine is closed.", "Use it inside its `with` block, or load it again.")
+            yield
+
+    def _context_for(self, feed: Feed) -> Context:
+        """Return a context that is set to the feed's shapes."""
+        shapes = profile_shapes(feed, self.inputs)
+        context = self._pool.take(best_profile(self.profiles, shapes), shapes)
+        context.set_shapes(feed, shapes)
+        return context
 
 
 def open_engine(source: Path | memoryview, options: EngineOptions, manifest: Manifest | None) -> Engine:
@@ -214,15 +268,30 @@ def open_engine(source: Path | memoryview, options: EngineOptions, manifest: Man
     )
 
 
-def _like(tensor: Borrowed) -> Array:
-    """An array of the same shape and type that takes no memory, for the checks."""
-    return np.broadcast_to(np.zeros((), tensor.dtype if tensor.dtype.isidentifier() else "uint8"), tensor.shape)
+def _placeholders(borrowed: Mapping[str, Borrowed], inputs: Sequence[TensorSpec]) -> Feed:
+    """Check the types of the inputs on the GPU, and return arrays of their shapes that take no memory."""
+    placeholders = {}
+    for spec in inputs:
+        tensor = borrowed.get(spec.name)
+        if tensor is None:
+            continue
+        if spec.holds_shape or tensor.dtype != spec.dtype:
+            wanted = "a NumPy array, since it is a shape" if spec.holds_shape else spec.dtype
+            raise InputError(f"The input '{spec.name}' is {tensor.dtype} on the GPU.", f"Give {wanted}.")
+        placeholders[spec.name] = np.broadcast_to(np.zeros((), spec.dtype), tensor.shape)
+    return placeholders
 
 
-def _release(device: Device, pools: list[ContextPool], natives: list[Any]) -> None:
-    with device.current():
-        while pools:
-            pools.pop().close()
-        while natives:
-            natives.pop()
-        device.close()
+def _check_output_names(given: Iterable[str], outputs: Sequence[TensorSpec]) -> None:
+    names = [spec.name for spec in outputs]
+    for name in given:
+        if name not in names:
+            raise InputError(f"The engine has no output '{name}'.", choices_hint(name, names, "Outputs"))
+
+
+def _check_output_tensor(tensor: Borrowed, spec: TensorSpec, shape: Shape | None) -> None:
+    """Refuse a tensor that cannot take an output. `shape` is None for an output that no tensor can take."""
+    if tensor.shape == shape and tensor.dtype == spec.dtype:
+        return
+    hint = "Leave it out." if shape is None else f"It must be {spec.dtype} {shape_text(shape)}."
+    raise InputError(f"The tensor given for '{spec.name}' is {tensor.dtype} {shape_text(tensor.shape)}.", hint)

@@ -9,6 +9,7 @@ import sys
 
 
 def install():
+    """Put the stand-ins in the place of the `tensorrt` module and the CUDA driver, for this process."""
     from cuda.bindings import driver as real_driver
 
     from modelgym_cli.trt import cuda

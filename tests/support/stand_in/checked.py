@@ -36,24 +36,34 @@ def unwrapped(value):
 
 
 def check_call(function, arguments, keywords):
-    """pybind11 writes each overload's signature into the docstring."""
+    """Raise TypeError unless an overload takes these arguments. pybind11 lists them in the docstring."""
     overloads = re.findall(r"^\s*(?:\d+\. )?\w*\((.*)\) -> ", function.__doc__, re.MULTILINE)
     if not any(_fits(overload, arguments, keywords) for overload in overloads):
         raise TypeError(f"no overload of {overloads} takes {arguments} {keywords}")
 
 
 def _fits(overload, arguments, keywords):
-    parameters = [
-        re.fullmatch(r"(\w+): (.*?)( = .*)?", each).groups() for each in re.split(r", (?=\w+: )", overload) if each
-    ]
-    parameters = [each for each in parameters if each[0] not in ("self", "arg0")]
-    names = [name for name, _, _ in parameters]
-    given = dict(zip(names, arguments, strict=False)) | keywords
-    return (
-        len(given) == len(arguments) + len(keywords)
-        and set(given) <= set(names)
-        and all(_is_a(given[name], kind) if name in given else default for name, kind, default in parameters)
-    )
+    parameters = _parameters(overload)
+    given = dict(zip(parameters, arguments, strict=False)) | keywords
+    has_extra_or_repeated = len(given) != len(arguments) + len(keywords)
+    if has_extra_or_repeated or not given.keys() <= parameters.keys():
+        return False
+    for name, parameter in parameters.items():
+        if name in given and not _is_a(given[name], parameter["type"]):
+            return False
+        if name not in given and not parameter["default"]:
+            return False
+    return True
+
+
+def _parameters(overload):
+    """Parse 'self: A, size: int = 0' into a match for each parameter but the first, by name."""
+    parameters = {}
+    for text in filter(None, re.split(r", (?=\w+: )", overload)):
+        parameter = re.fullmatch(r"(?P<name>\w+): (?P<type>.*?)(?P<default> = .*)?", text)
+        if parameter["name"] not in ("self", "arg0"):
+            parameters[parameter["name"]] = parameter
+    return parameters
 
 
 def _is_a(value, kind):

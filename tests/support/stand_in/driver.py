@@ -7,10 +7,13 @@ capturing = []
 
 
 def enqueue(work):
+    """Add work to the graph that is being captured, or else to the stream."""
     (capturing[-1] if capturing else pending).append(work)
 
 
 class Driver:
+    """Answers each call cuName with the method _cuName, after checking the number of arguments."""
+
     compute_capability = (9, 0)
 
     def __init__(self, real):

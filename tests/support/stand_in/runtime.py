@@ -28,7 +28,8 @@ class Runtime:
     def deserialize_cuda_engine(self, plan):
         header, _, graph = plan[len(MAGIC) :].partition(b"\n")
         try:
-            header, model = json.loads(header), ir.from_proto(onnx.ModelProto.FromString(graph))
+            header = json.loads(header)
+            model = ir.from_proto(onnx.ModelProto.FromString(graph))
         except Exception:
             return self.logger.log(real.ILogger.ERROR, "Serialization assertion failed")
         embeds = "VERSION_COMPATIBLE" in header["flags"] and "EXCLUDE_LEAN_RUNTIME" not in header["flags"]
@@ -40,11 +41,15 @@ class Runtime:
 class ICudaEngine:
     def __init__(self, model, profiles, logger):
         normalize(model)
-        self.signature, self.profiles, self.logger = read_signature(model), profiles, logger
+        self.signature = read_signature(model)
+        self.profiles = profiles
+        self.logger = logger
         self.specs = {spec.name: spec for spec in self.signature.inputs + self.signature.outputs}
         self.has_data_dependent_shapes = any(node.op_type == "NonZero" for node in model.graph)
-        self.num_io_tensors, self.num_optimization_profiles = len(self.specs), len(profiles)
-        self.layer_names, self.device_memory_size_v2 = [node.name for node in model.graph], 256
+        self.num_io_tensors = len(self.specs)
+        self.num_optimization_profiles = len(profiles)
+        self.layer_names = [node.name for node in model.graph]
+        self.device_memory_size_v2 = 256
         self.model = CpuModel.rounded(model)
 
     def get_tensor_name(self, index):
@@ -94,9 +99,17 @@ class IExecutionContext:
     profiler = None
 
     def __init__(self, engine):
-        self.owner, self.addresses, self.allocators = engine, {}, {}
+        self.owner = engine
+        self.addresses = {}
+        self.allocators = {}
         self.shapes = {name: spec.axes for name, spec in engine.specs.items()}
-        self.set_tensor_address, self.set_output_allocator = self.addresses.__setitem__, self.allocators.__setitem__
+
+    def set_tensor_address(self, name, address):
+        self.addresses[name] = address
+        return True
+
+    def set_output_allocator(self, name, allocator):
+        self.allocators[name] = allocator
 
     def set_optimization_profile_async(self, index, stream):
         self.profile = self.owner.profiles[index]
@@ -111,12 +124,15 @@ class IExecutionContext:
         self.shapes[name] = shape
 
     def infer_shapes(self):
-        inputs = self.owner.signature.inputs
-        sizes = {(axis, self.shapes[spec.name][i]) for spec in inputs for i, axis in spec.dynamic_axes().items()}
-        if len(sizes) > len(dict(sizes)):
-            self.owner.logger.log(real.ILogger.ERROR, "Dimensions with one name must be equal")
-            raise RuntimeError
-        feed = {s.name: self._view(s.name) if s.holds_shape else np.zeros(self.shapes[s.name], s.dtype) for s in inputs}
+        sizes = {}
+        feed = {}
+        for spec in self.owner.signature.inputs:
+            shape = self.shapes[spec.name]
+            for index, axis in spec.dynamic_axes().items():
+                if sizes.setdefault(axis, shape[index]) != shape[index]:
+                    self.owner.logger.log(real.ILogger.ERROR, "Dimensions with one name must be equal")
+                    raise RuntimeError
+            feed[spec.name] = self._view(spec.name) if spec.holds_shape else np.zeros(shape, spec.dtype)
         self.shapes |= {name: array.shape for name, array in self.owner.model.run(feed).items()}
         return []
 
@@ -133,8 +149,9 @@ class IExecutionContext:
         assert stream, "the default stream cannot be captured"
         assert self.activations
         shapes = dict(self.shapes)
-        for name in self.owner.layer_names if self.profiler else ():
-            self.profiler.report_layer_time(name, 0.01)
+        if self.profiler:
+            for name in self.owner.layer_names:
+                self.profiler.report_layer_time(name, 0.01)
 
         def run():
             assert self.allocators or self.shapes == shapes, "a graph was replayed after its context changed shape"

@@ -59,20 +59,21 @@ def test_flag(mgym, flags, effective, refused_by):
     if RELEASE in refused_by:
         assert f"TensorRT {RELEASE}" in mgym("build", "m.onnx", *flags.split(), code=3).stderr
     else:
-        assert effective.items() <= mgym("build", "m.onnx", *flags.split(), "--json").json["settings"].items()
+        settings = mgym("build", "m.onnx", *flags.split(), "--json").json["settings"]
+        assert {name: settings[name] for name in effective} == effective
         assert machine.network.is_strong == ("--weakly-typed" not in flags)
 
 
 def test_a_name_or_signature_that_the_release_lacks_fails(monkeypatch):
     config = tensorrt.Builder(tensorrt.Logger()).create_builder_config()
-    with pytest.raises(AttributeError):
+    with pytest.raises(AttributeError, match="max_workspace_size"):
         config.max_workspace_size = 1
-    with pytest.raises(TypeError):
+    with pytest.raises(TypeError, match="no overload"):
         config.set_flag(1)
-    with pytest.raises(TypeError):
+    with pytest.raises(TypeError, match="no overload"):
         config.set_memory_pool_limit(tensorrt.MemoryPoolType.WORKSPACE)
     # What a script from before TensorRT 11 does, planted in mgym's own build.
-    monkeypatch.setattr(configure.Configuration, "_dla", lambda *_: config.set_flag(tensorrt.BuilderFlag.FP16))
+    monkeypatch.setattr(configure.Configuration, "_set_dla", lambda *_: config.set_flag(tensorrt.BuilderFlag.FP16))
     if IS_10:
         TensorRTBuilder().build("m.onnx")
     else:
@@ -101,10 +102,12 @@ def test_a_timing_cache_keeps_both_of_two_overlapping_builds_and_refuses_another
 def test_dla(mgym, monkeypatch):
     monkeypatch.setattr(machine, "dla_cores", 2)
     settings = mgym("build", "m.onnx", "--dla-core", 1, "--gpu-fallback", "--verify", "--json").json["settings"]
-    assert (settings["dla_core"], settings["gpu_fallback"], settings["weakly_typed"]) == (1, True, IS_10)
+    assert settings["dla_core"] == 1
+    assert settings["gpu_fallback"] is True
+    assert settings["weakly_typed"] is IS_10
     assert machine.config.default_device_type == tensorrt.DeviceType.DLA
-    mgym("build", "m.onnx", "--dla-core", 2, code=3)
-    mgym("build", "m.onnx", "--gpu-fallback", code=2)
+    assert "no DLA core 2" in mgym("build", "m.onnx", "--dla-core", 2, code=3).stderr
+    assert "needs --dla-core" in mgym("build", "m.onnx", "--gpu-fallback", code=2).stderr
 
 
 @only_10
@@ -115,7 +118,7 @@ def test_dla(mgym, monkeypatch):
         ("TRT-5101-EntropyCalibration2", "IInt8EntropyCalibrator2"),
     ],
 )
-def test_the_weak_route_hands_over_the_cache(mgym, header, calibrator):
+def test_a_weakly_typed_build_hands_over_the_cache(mgym, header, calibrator):
     Path("c.cache").write_text(f"{header}\nx: 3c010204\nactive: 3d000000\n")
     mgym("build", "m.onnx", "--weakly-typed", "--int8", "--calib-table", "c.cache", "--keep-fp32", "Relu")
     config = machine.config
@@ -124,7 +127,8 @@ def test_the_weak_route_hands_over_the_cache(mgym, header, calibrator):
     assert config.int8_calibrator.get_batch(["x"]) is None
     Path("given.cache").write_bytes(config.int8_calibrator.read_calibration_cache())
     given = read_table("given.cache")
-    assert (given.scales, given.header.split("-")[2]) == (read_table("c.cache").scales, header.split("-")[2])
+    assert given.scales == read_table("c.cache").scales
+    assert given.header.split("-")[2] == header.split("-")[2]
     assert config.calibration_profile.bounds == {"x": ((8, 64),) * 3}
     assert [layer.name for layer in machine.network.layers if layer.precision] == ["node_active"]
     assert "QuantizeLinear" not in {node.op_type for node in machine.network.model.graph.node}

@@ -17,6 +17,7 @@ machine = types.SimpleNamespace(dla_cores=0, gpu="A", config=None, network=None,
 
 
 def make_module():
+    """Return a `tensorrt` module that has the real enums and base classes, and the stand-in's behaviour."""
     module = types.ModuleType("tensorrt")
     vars(module).update({name: getattr(real, name) for name in [*dir(real), "__version__"] if name[:3] != "__s"})
     for behaviour in (Builder, OnnxParser, Runtime):
@@ -56,7 +57,8 @@ class Builder:
         return Checked(IOptimizationProfile())
 
     def build_serialized_network(self, network, config):
-        machine.config, machine.network = config, network
+        machine.config = config
+        machine.network = network
         config.progress_monitor.phase_start("Building engine", None, 1)
         machine.during_build()
         if not config.progress_monitor.step_complete("Building engine", 0):
@@ -69,20 +71,29 @@ class Builder:
 
 
 class IBuilderConfig:
-    builder_optimization_level, max_aux_streams, DLA_core = 3, -1, -1
+    builder_optimization_level = 3
+    max_aux_streams = -1
+    DLA_core = -1
     cache = int8_calibrator = calibration_profile = None
 
     def __init__(self):
-        self.on, self.profiles, self.previews = {real.BuilderFlag.TF32}, [], collections.defaultdict(bool)
-        self.limits, self.tactics = {}, 1 << int(real.TacticSource.JIT_CONVOLUTIONS)
+        self.on = {real.BuilderFlag.TF32}
+        self.profiles = []
+        self.previews = collections.defaultdict(bool)
+        self.limits = {}
+        self.tactics = 1 << int(real.TacticSource.JIT_CONVOLUTIONS)
         self.profiling_verbosity = real.ProfilingVerbosity.LAYER_NAMES_ONLY
         self.hardware_compatibility_level = real.HardwareCompatibilityLevel.NONE
         self.default_device_type = real.DeviceType.GPU
         if hasattr(real, "TilingOptimizationLevel"):
             self.tiling_optimization_level = real.TilingOptimizationLevel.NONE
-        self.set_flag, self.clear_flag, self.get_flag = self.on.add, self.on.discard, self.on.__contains__
-        self.set_memory_pool_limit, self.get_memory_pool_limit = self.limits.__setitem__, self.limits.get
-        self.set_preview_feature, self.get_preview_feature = self.previews.__setitem__, self.previews.__getitem__
+        self.set_flag = self.on.add
+        self.clear_flag = self.on.discard
+        self.get_flag = self.on.__contains__
+        self.set_memory_pool_limit = self.limits.__setitem__
+        self.get_memory_pool_limit = self.limits.get
+        self.set_preview_feature = self.previews.__setitem__
+        self.get_preview_feature = self.previews.__getitem__
 
     def get_tactic_sources(self):
         return self.tactics
@@ -110,7 +121,8 @@ class IBuilderConfig:
 
 class ITimingCache:
     def __init__(self, gpu, *entries):
-        self.gpu, self.entries = gpu, set(entries)
+        self.gpu = gpu
+        self.entries = set(entries)
 
     def combine(self, other, ignore_mismatch):
         self.entries |= other.entries
@@ -143,15 +155,20 @@ class INetworkDefinition:
 
 class ITensor:
     def __init__(self, spec):
-        self.name, self.is_shape_tensor, self.dtype = spec.name, spec.holds_shape, DTYPES[spec.dtype]
+        self.name = spec.name
+        self.is_shape_tensor = spec.holds_shape
+        self.dtype = DTYPES[spec.dtype]
         self.shape = [axis if isinstance(axis, int) else -1 for axis in spec.axes]
 
 
 class ILayer:
-    num_outputs, precision, output_type = 1, None, None
+    num_outputs = 1
+    precision = None
+    output_type = None
 
     def __init__(self, name, output):
-        self.name, self.get_output = name, lambda index: Checked(ITensor(output))
+        self.name = name
+        self.get_output = lambda index: Checked(ITensor(output))
 
     def set_output_type(self, index, dtype):
         self.output_type = dtype
@@ -159,16 +176,19 @@ class ILayer:
 
 class OnnxParser:
     def __init__(self, network, logger):
-        self.network, self.errors = network, []
+        self.network = network
+        self.errors = []
 
     def supports_operator(self, name):
         return onnx.defs.has(name)
 
     def parse_from_file(self, path):
         network = self.network
-        network.model, network.signature = onnx.load(path), read_signature(load_model(path).model)
+        network.model = onnx.load(path)
+        network.signature = read_signature(load_model(path).model)
         network.layers = [ILayer(node.name, network.signature.outputs[0]) for node in network.model.graph.node]
-        network.num_inputs, network.num_layers = len(network.signature.inputs), len(network.layers)
+        network.num_inputs = len(network.signature.inputs)
+        network.num_layers = len(network.layers)
         self.errors = [ParserError(node) for node in network.model.graph.node if node.domain]
         self.num_errors = len(self.errors)
         return not self.errors
@@ -179,5 +199,6 @@ class OnnxParser:
 
 class ParserError:
     def __init__(self, node):
-        self.node_name, self.node_operator = lambda: node.name, lambda: node.op_type
+        self.node_name = lambda: node.name
+        self.node_operator = lambda: node.op_type
         self.desc = lambda: "Plugin not found, are the plugin name, version, and namespace correct?"

@@ -1,4 +1,4 @@
-"""Real engines of real architectures: no false alarm, and no known wrong form passed."""
+"""Real engines of real architectures: no false alarm, and no known SDK fault passed."""
 
 from pathlib import Path
 
@@ -54,14 +54,14 @@ def test_a_decoder_with_a_cache_passes_from_an_empty_one_on():
     assert result, problems([result])
 
 
-def deep_product(path):
-    """64 deep, the same form comes out right."""
+def deep_matmul(path):
+    """Write a MatMul with an inner size of 1024. At 64, the same Q/DQ comes out right."""
     text = "g (float[batch, 16, 1024] x) => (float[batch, 16, 1024] y) { a = Relu(x)\n b = MatMul(a, w)\n y = Relu(b) }"
     return graphs.write(path, text, w=graphs.normal(1024, 1024, scale=0.03))
 
 
-@pytest.mark.parametrize(("make", "precision"), [(deep_product, "int8"), (graphs.convnet, "fp8")])
-def test_forms_that_rtx_1_6_gets_wrong_are_blamed_on_the_engine(mgym, make, precision):
+@pytest.mark.parametrize(("make", "precision"), [(deep_matmul, "int8"), (graphs.convnet, "fp8")])
+def test_layers_that_rtx_1_6_gets_wrong_are_blamed_on_the_engine(mgym, make, precision):
     sdk = load_sdk()
     if (sdk.name, sdk.release) != ("rtx", (1, 6)):
         pytest.skip("these faults are known on TensorRT-RTX 1.6")
@@ -73,7 +73,7 @@ def test_forms_that_rtx_1_6_gets_wrong_are_blamed_on_the_engine(mgym, make, prec
     assert result["location"]["op"] in ("Conv", "MatMul"), result["location"]
 
 
-def test_locate_and_mend_an_overflow_in_a_real_engine():
+def test_locate_and_fix_an_overflow_in_a_real_engine():
     model = graphs.encoder("m.onnx", layers=12, gains={7: 5e4})
     location = verify(model, TensorRTBuilder().build(model), locate=True).location
     assert location.node == "node_up7"
