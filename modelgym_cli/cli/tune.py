@@ -11,9 +11,10 @@ from rich.console import RenderableType
 from modelgym_cli.cli import views
 from modelgym_cli.cli.options import ReadingOptions, Report, ShapeOptions, TargetOptions, TerminalOptions, option
 from modelgym_cli.errors import CheckFailedError
+from modelgym_cli.settings.export import ExportSettings
 
 if TYPE_CHECKING:
-    from modelgym_cli.tuning.results import TuneResult
+    from modelgym_cli.tuning.results import Candidate, TuneResult
 
 _EXPORT = "Export"
 
@@ -64,10 +65,9 @@ def tune(
         # Loading the libraries counts too.
         time_limit = max(time_limit - (time.monotonic() - start), 0.001)
 
-    values = {"task": task, "component": component, "revision": revision}
-    flags = [f"--{name}={value}" for name, value in values.items() if value] + [
-        "--trust-remote-code"
-    ] * trust_remote_code
+    export_settings = ExportSettings(
+        task=task or None, component=component or None, revision=revision or None, trust_remote_code=trust_remote_code
+    )
     with terminal.watching():
         result = run.tune(
             model,
@@ -82,7 +82,7 @@ def tune(
             trial_timeout=trial_timeout,
             work_dir=work_dir,
             report=report,
-            export_flags=flags,
+            export_settings=export_settings,
             sdk=target.sdk,
             device=target.device,
         )
@@ -97,23 +97,28 @@ def _render(result: "TuneResult") -> Iterator[RenderableType]:
         yield views.headline("Tuned", f"{result.engine} ({result.winner.name}; {scope})")
     else:
         yield views.headline("NOTHING FITS", f"({scope})", "bold red")
-    rows = [
-        (
-            each.name,
-            views.number(each.latency_ms, ".3f"),
-            views.number(each.error, ".1e"),
-            *([views.number(each.agreement, ".1%")] if result.budget.min_agreement else []),
-            "-" if each.bytes is None else views.size_text(each.bytes),
-            f"{each.status}: {each.reason}" if each.reason else each.status,
-        )
-        for each in result.candidates
-    ]
-    agreement = ["Agreement"] if result.budget.min_agreement else []
     yield ""
-    yield views.table(("Candidate", f"GPU ms for {result.batch}", "Error", *agreement, "Size", "Outcome"), rows)
+    yield _table(result)
     yield ""
     yield from result.notes
     if result.command:
         yield f"To build it again: {result.command}"
     elif nearest := result.nearest:
         yield f"The nearest is {nearest.name}: {nearest.reason}. The engines are kept for a run with a wider budget."
+
+
+def _table(result: "TuneResult") -> RenderableType:
+    def row(candidate: "Candidate") -> dict[str, str]:
+        cells = {
+            "Candidate": candidate.name,
+            f"GPU ms for {result.batch}": views.number(candidate.latency_ms, ".3f"),
+            "Error": views.number(candidate.error, ".1e"),
+        }
+        if result.budget.min_agreement:
+            cells["Agreement"] = views.number(candidate.agreement, ".1%")
+        cells["Size"] = "-" if candidate.bytes is None else views.size_text(candidate.bytes)
+        cells["Outcome"] = f"{candidate.status}: {candidate.reason}" if candidate.reason else str(candidate.status)
+        return cells
+
+    rows = [row(candidate) for candidate in result.candidates]
+    return views.table(list(rows[0]), [list(cells.values()) for cells in rows])

@@ -4,17 +4,22 @@ import ctypes
 import os
 import signal
 
-# Tells a job which process started it.
+# This environment variable tells a job which process started it.
 PARENT_VARIABLE = "MGYM_SEARCH_PID"
 _PR_SET_PDEATHSIG = 1
 
 
 def die_with_parent(parent: int) -> None:
-    """Also when the parent is killed outright. It holds across exec."""
+    """Have the kernel kill this process when its parent ends, even if by SIGKILL. This holds across exec."""
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL))
+    # The parent may have ended before the request was made.
     if os.getppid() != parent:
         os._exit(1)
 
 
 def signal_name(number: int) -> str:
-    return signal.Signals(number).name if number in set(signal.Signals) else f"signal {number}"
+    """Return a name such as SIGSEGV, or the number for a signal that has none."""
+    try:
+        return signal.Signals(number).name
+    except ValueError:
+        return f"signal {number}"

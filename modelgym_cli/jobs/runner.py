@@ -1,128 +1,152 @@
-"""Runs trials in processes of their own, so that a crash or a hang costs one candidate, and keeps their results."""
+"""Runs jobs in processes of their own, so that a crash or a hang costs one job, and keeps their results.
 
-import hashlib
+Each job has three files in the runner's folder: KEY.json is the job, KEY.result its stdout and KEY.log its stderr.
+"""
+
 import json
+import math
 import os
 import signal
 import subprocess
-import sys
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from modelgym_cli import progress
-from modelgym_cli.errors import UnavailableError
+from modelgym_cli.errors import MgymError, ToolError, UnavailableError
 from modelgym_cli.files.outputs import atomic_write
+from modelgym_cli.jobs.job import TASK_LINE, Job, Outcome
 from modelgym_cli.jobs.process import PARENT_VARIABLE, signal_name
 
-WORKER = (sys.executable, "-m", "modelgym_cli.tuning.trial")
+# The failure of a job that the deadline stopped, or kept from starting.
 OUT_OF_TIME = "the time limit came first"
+
 _POLL_SECONDS = 0.05
+_LONGEST_LOG_QUOTE = 200
 
 
-@dataclass(frozen=True)
-class Job:
-    step: str
-    arguments: Mapping[str, Any]
-    depends_on: str = ""
-    """Stands for the content of the files that the arguments name."""
-    makes: Path | None = None
-    is_retried: bool = False
-    """A failure of it is not taken over from an earlier run."""
+@dataclass(frozen=True, kw_only=True)
+class _Running:
+    job: Job
+    process: subprocess.Popen[bytes]
+    timeout_at: float
 
     @property
-    def key(self) -> str:
-        text = json.dumps([self.step, self.arguments, self.depends_on], sort_keys=True)
-        return f"{self.step}-{hashlib.sha256(text.encode()).hexdigest()[:16]}"
+    def is_over(self) -> bool:
+        return self.process.poll() is not None or time.monotonic() > self.timeout_at
+
+    def kill(self) -> None:
+        """Kill the worker and whatever it started."""
+        with suppress(ProcessLookupError):
+            os.killpg(self.process.pid, signal.SIGKILL)
+        self.process.wait()
 
 
-@dataclass(frozen=True)
-class Outcome:
-    result: Mapping[str, Any]
-    exit_code: int = 0
-    is_resumed: bool = False
-
-    @property
-    def failure(self) -> str | None:
-        message: str | None = self.result.get("error", {}).get("message")
-        return message
-
-
-def _failed(message: str, exit_code: int = 4) -> Outcome:
-    return Outcome({"error": {"message": message, "hint": ""}}, exit_code)
-
-
+@dataclass(frozen=True, kw_only=True)
 class JobRunner:
-    def __init__(self, folder: Path, timeout: float) -> None:
-        self.folder, self._timeout = folder, timeout
+    """Runs jobs on this machine, and repeats none whose result is in its folder."""
 
-    def run(self, title: str, jobs: Sequence[Job], at_once: int, deadline: float) -> list[Outcome]:
-        outcomes = {job.key: found for job in jobs if (found := self._recorded(job))}
+    folder: Path
+    worker: Sequence[str]
+    """The command that runs a job, to which the job file's path is added."""
+    timeout: float
+    """The seconds after which a job counts as hung."""
+
+    def run(self, title: str, jobs: Sequence[Job], *, at_once: int = 1, deadline: float = math.inf) -> list[Outcome]:
+        """Return each job's outcome, in order. `deadline` is a time on the `time.monotonic` clock."""
+        outcomes = self._earlier_outcomes(jobs)
         waiting = [job for job in jobs if job.key not in outcomes]
-        running: dict[str, tuple[subprocess.Popen[bytes], float]] = {}
+        running: list[_Running] = []
         try:
             with progress.task(title, len(waiting)) as advance:
                 while (waiting or running) and time.monotonic() < deadline:
                     while waiting and len(running) < at_once:
-                        job = waiting.pop(0)
-                        running[job.key] = self._start(job), time.monotonic()
+                        running.append(self._start(waiting.pop(0)))
                     time.sleep(_POLL_SECONDS)
-                    for key, (process, start) in list(running.items()):
-                        if process.poll() is not None or time.monotonic() - start > self._timeout:
-                            outcomes[key] = self._finish(key, running.pop(key)[0])
-                            advance(1)
+                    for ended in _take_ended(running):
+                        outcomes[ended.job.key] = self._finish(ended)
+                        advance(1)
         finally:
-            for process, _ in running.values():
-                _stop(process)
-        return [outcomes.get(job.key) or _failed(OUT_OF_TIME) for job in jobs]
+            for each in running:
+                each.kill()
+        out_of_time = Outcome.of_error(ToolError(OUT_OF_TIME))
+        return [outcomes.get(job.key, out_of_time) for job in jobs]
 
-    def _path(self, key: str, kind: str) -> Path:
-        return self.folder / f"{key}.{kind}"
+    def _path(self, job: Job, suffix: str) -> Path:
+        return self.folder / f"{job.key}.{suffix}"
 
-    def _recorded(self, job: Job) -> Outcome | None:
-        """A job that printed its whole result has finished, even if the search did not live to see it."""
-        try:
-            outcome = Outcome(json.loads(self._path(job.key, "result").read_bytes()), is_resumed=True)
-        except (OSError, ValueError):
-            return None
-        if outcome.failure:
-            return outcome if outcome.result.get("lasting") and not job.is_retried else None
-        return outcome if job.makes is None or job.makes.exists() else None
+    def _earlier_outcomes(self, jobs: Sequence[Job]) -> dict[str, Outcome]:
+        """Return the outcomes from an earlier run that still hold, by the job's key.
 
-    def _start(self, job: Job) -> "subprocess.Popen[bytes]":
-        with atomic_write(file := self._path(job.key, "json")) as stream:
-            stream.write(json.dumps({"step": job.step, "arguments": job.arguments}, indent=2).encode())
-        with self._path(job.key, "result").open("wb") as result, self._path(job.key, "log").open("wb") as log:
-            return subprocess.Popen(
-                [*WORKER, file],
+        A job that printed its whole result has finished, even if its runner did not live to see it.
+        """
+        outcomes = {}
+        for job in jobs:
+            try:
+                outcome = Outcome(result=json.loads(self._path(job, "result").read_bytes()), is_resumed=True)
+            except (OSError, ValueError):
+                continue
+            if _still_holds(job, outcome):
+                outcomes[job.key] = outcome
+        return outcomes
+
+    def _start(self, job: Job) -> _Running:
+        job_file = self._path(job, "json")
+        job.save(job_file)
+        with self._path(job, "result").open("wb") as result, self._path(job, "log").open("wb") as log:
+            process = subprocess.Popen(
+                [*self.worker, job_file],
                 stdin=subprocess.DEVNULL,
                 stdout=result,
                 stderr=log,
                 start_new_session=True,
                 env={**os.environ, PARENT_VARIABLE: str(os.getpid())},
             )
+        return _Running(job=job, process=process, timeout_at=time.monotonic() + self.timeout)
 
-    def _finish(self, key: str, process: "subprocess.Popen[bytes]") -> Outcome:
-        code, path = process.poll(), self._path(key, "result")
-        _stop(process)
-        if code is None:
-            return _failed(f"it was stopped after {self._timeout:g} s, taken for a hang")
+    def _finish(self, ended: _Running) -> Outcome:
+        exit_code = ended.process.poll()
+        ended.kill()
+        if exit_code is None:
+            return Outcome.of_error(ToolError(f"it was stopped after {self.timeout:g} s, taken for a hang"))
+        result_file = self._path(ended.job, "result")
         try:
-            outcome = Outcome(json.loads(path.read_bytes()), code)
+            outcome = Outcome(result=json.loads(result_file.read_bytes()), exit_code=exit_code)
         except ValueError:
-            last = self._path(key, "log").read_text(errors="replace").strip().rpartition("\n")[2][:200]
-            outcome = _failed(f"it crashed with {signal_name(-code)}" if code < 0 else f"it crashed: {last}")
-        # Want of memory or disk may be gone next time. Any other failure would only come again.
-        if outcome.failure and code not in (UnavailableError.exit_code, -signal.SIGKILL):
-            with atomic_write(path) as file:
+            log = self._path(ended.job, "log").read_text(errors="replace")
+            outcome = Outcome.of_error(_cause_of_death(exit_code, log))
+        # A lack of memory or disk may be gone next time. Any other failure would only come again.
+        if outcome.failure and outcome.exit_code != UnavailableError.exit_code:
+            with atomic_write(result_file) as file:
                 file.write(json.dumps({**outcome.result, "lasting": True}).encode())
         return outcome
 
 
-def _stop(process: "subprocess.Popen[bytes]") -> None:
-    with suppress(ProcessLookupError):
-        os.killpg(process.pid, signal.SIGKILL)
-    process.wait()
+def _take_ended(running: list[_Running]) -> Iterator[_Running]:
+    """Remove and yield each job that has ended or timed out."""
+    for each in list(running):
+        if each.is_over:
+            running.remove(each)
+            yield each
+
+
+def _still_holds(job: Job, earlier: Outcome) -> bool:
+    if earlier.failure:
+        return bool(earlier.result.get("lasting")) and not job.is_retried
+    return job.makes is None or job.makes.exists()
+
+
+def _cause_of_death(exit_code: int, log: str) -> MgymError:
+    """Explain why a worker ended with no result."""
+    if exit_code >= 0:
+        last_line = log.strip().rpartition("\n")[2]
+        return ToolError(f"it crashed: {last_line[:_LONGEST_LOG_QUOTE]}")
+    task = log.rpartition(TASK_LINE)[2].partition("\n")[0] if TASK_LINE in log else ""
+    during = f" during: {task}" if task else ""
+    if exit_code == -signal.SIGKILL:
+        return UnavailableError(
+            f"it was killed{during}, most likely for want of memory", "Free some, or use smaller shapes."
+        )
+    return ToolError(f"it crashed with {signal_name(-exit_code)}{during}")

@@ -1,58 +1,66 @@
-"""The builds worth trying, as flags for `mgym build`."""
+"""The builds worth trying. Each function returns specs by name, as changes to the spec that the user gave."""
 
-import statistics
-from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
-from modelgym_cli.tensors.feeds import Feed
-from modelgym_cli.tensors.profiles import Profile, axis_ranges, axis_roles
-from modelgym_cli.tensors.signature import Signature
-from modelgym_cli.tuning.results import Candidate
+from modelgym_cli.settings.build import BuildSpec
+from modelgym_cli.settings.precision import Precision, PrecisionSettings
+from modelgym_cli.settings.shapes import ShapeSettings
 
-_MOST_PINS = 4
-# Engine.run_ragged rounds lengths up to multiples of this.
-_LENGTH_STEP = 16
+# The exact size of each dynamic axis, for a profile of its own.
+Pin = Mapping[str, int]
+
+FP16 = "fp16"
+FP16_MEASURED = "fp16 measured"
+FP32 = "fp32"
 
 
-def first_round(calibration: Path, has_data: bool, pins: Sequence[str]) -> list[Candidate]:
-    """The default build comes first, so that a short time limit still measures it."""
-    measured = f"--calib-data={calibration}"
-    flags = {
-        "fp16": ["--precision=fp16"],
-        "fp16 pinned": ["--precision=fp16", *pins] if pins else None,
-        "fp16 measured": ["--precision=fp16", measured],
-        "fp32": ["--precision=fp32"],
-        "bf16": ["--precision=bf16"],
-        "int8": ["--precision=int8", measured] if has_data else None,
-        "fp8": ["--precision=fp8", measured] if has_data else None,
-        "fp16 not rewritten": ["--precision=fp16", "--no-optimize"],
+def first_round(base: BuildSpec, calibration: Path, pins: Sequence[Pin], *, quantize: bool) -> dict[str, BuildSpec]:
+    """Return a build of each precision. The default comes first, so that a short time limit still measures it."""
+    specs = {FP16: _with_precision(base, Precision.FP16)}
+    if pins:
+        specs |= pinned(FP16, specs[FP16], pins)
+    specs[FP16_MEASURED] = _with_precision(base, Precision.FP16, calib_data=calibration)
+    specs[FP32] = _with_precision(base, Precision.FP32)
+    specs["bf16"] = _with_precision(base, Precision.BF16)
+    if quantize:
+        specs["int8"] = _with_precision(base, Precision.INT8, calib_data=calibration)
+        specs["fp8"] = _with_precision(base, Precision.FP8, calib_data=calibration)
+    specs["fp16 not rewritten"] = _with_precision(base, Precision.FP16, optimize=False)
+    return specs
+
+
+def mixed(base: BuildSpec, calibration: Path, glob_sets: Sequence[Sequence[str]]) -> dict[str, BuildSpec]:
+    """Return an fp16 build for each set of nodes to keep in fp32."""
+    return {
+        f"fp16 mixed {number}": _with_precision(base, Precision.FP16, calib_data=calibration, keep_fp32=globs)
+        for number, globs in enumerate(glob_sets, start=1)
     }
-    return [Candidate(name, tuple(words)) for name, words in flags.items() if words]
 
 
-def mixed(calibration: Path, kept: Sequence[Sequence[str]]) -> list[Candidate]:
-    return [
-        Candidate(
-            f"fp16 mixed {number}",
-            ("--precision=fp16", f"--calib-data={calibration}", *(f"--keep-fp32={glob}" for glob in globs)),
-        )
-        for number, globs in enumerate(kept, start=1)
-    ]
+def exact(base: BuildSpec) -> dict[str, BuildSpec]:
+    """Return the most accurate build there is: fp32 without TF32."""
+    return {"fp32 exact": _with_precision(base, Precision.FP32, tf32=False)}
 
 
-def pin_flags(signature: Signature, profile: Profile, feeds: Sequence[Feed]) -> list[str]:
-    """Profiles for exactly the shapes that the data has most, with texts' lengths rounded up to a few."""
-    ranges, roles, mask = axis_ranges(signature.inputs, profile), axis_roles(signature.inputs), signature.padding_mask
-    varying = [axis for axis, given in ranges.items() if given.min < given.max and "+" not in axis]
-    places = {axis: (spec.name, index) for spec in signature.inputs for index, axis in spec.dynamic_axes().items()}
-    batch = {axis: ranges[axis].opt for axis in varying if roles[axis] == "batch"}
-    seen = [{axis: feed[places[axis][0]].shape[places[axis][1]] for axis in varying} | batch for feed in feeds]
-    padded = mask.dynamic_axes().get(1) if mask else None
-    if padded in varying and padded is not None:
-        lengths = sorted(sizes[padded] for sizes in seen)
-        cuts = [*statistics.quantiles(lengths * 2, n=_MOST_PINS, method="inclusive"), lengths[-1]]
-        rounded = [min(int(-(-cut // _LENGTH_STEP)) * _LENGTH_STEP, ranges[padded].max) for cut in cuts]
-        seen = [seen[0] | {padded: length} for length in rounded]
-    texts = Counter(",".join(f"{axis}={size}" for axis, size in sizes.items()) for sizes in seen if sizes)
-    return [f"--pin={text}" for text, _ in texts.most_common(_MOST_PINS)]
+def pinned(name: str, spec: BuildSpec, pins: Sequence[Pin]) -> dict[str, BuildSpec]:
+    """Return the same build with a profile for each pin, ahead of any pins that the user gave."""
+    shapes = replace(spec.shapes, pins=(*pins, *spec.shapes.pins))
+    return {f"{name} pinned": replace(spec, shapes=shapes)}
+
+
+def added_pins(spec: BuildSpec, base: BuildSpec) -> tuple[Pin, ...]:
+    """Return the pins that `pinned` added."""
+    count = len(spec.shapes.pins) - len(base.shapes.pins)
+    return spec.shapes.pins[:count]
+
+
+def own_flags(spec: BuildSpec, base: BuildSpec) -> tuple[str, ...]:
+    """Return the flags that set this candidate apart, for showing to the user."""
+    return (*spec.precision.to_flags(), *ShapeSettings(pins=added_pins(spec, base)).to_flags())
+
+
+def _with_precision(base: BuildSpec, precision: Precision, **settings: Any) -> BuildSpec:
+    return replace(base, precision=PrecisionSettings(precision, **settings))

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
+from enum import StrEnum
 from pathlib import Path
 from typing import Any
 
@@ -13,9 +14,12 @@ DEFAULT_MAX_ERROR = 0.01
 
 @dataclass(frozen=True)
 class Budget:
+    """How much accuracy an engine may lose. A limit that is None does not apply."""
+
     max_error: float | None
-    """On the worst sample's relative L2 error."""
+    """The limit on the worst sample's relative L2 error."""
     min_agreement: float | None
+    """The share of samples or tokens whose top class in the first output must stay the same."""
 
     def __post_init__(self) -> None:
         if self.max_error is not None and not 0 < self.max_error < math.inf:
@@ -26,81 +30,136 @@ class Budget:
             raise InputError(f"--min-agreement is {self.min_agreement}.", "Give a share up to 1, such as 0.99.")
 
     def __str__(self) -> str:
-        parts = [f"error up to {self.max_error:g}"] if self.max_error else []
-        return " and ".join(parts + ([f"agreement of {self.min_agreement:.1%}"] if self.min_agreement else []))
+        limits = []
+        if self.max_error is not None:
+            limits.append(f"error up to {self.max_error:g}")
+        if self.min_agreement is not None:
+            limits.append(f"agreement of {self.min_agreement:.1%}")
+        return " and ".join(limits)
 
     def miss(self, error: float, agreement: float | None) -> str | None:
+        """Return how an engine misses the budget, or None if it is within it.
+
+        Args:
+            error: The worst sample's relative L2 error.
+            agreement: The share of unchanged top classes. None counts as 0.
+        """
         if self.max_error is not None and error > self.max_error:
             return f"its error of {error:.2g} is over {self.max_error:g}"
-        if self.min_agreement is not None and (agreement or 0) < self.min_agreement:
-            return f"it agrees on {agreement or 0:.1%}, under {self.min_agreement:.1%}"
+        agreement = agreement or 0
+        if self.min_agreement is not None and agreement < self.min_agreement:
+            return f"it agrees on {agreement:.1%}, under {self.min_agreement:.1%}"
         return None
+
+
+class CandidateStatus(StrEnum):
+    """Where a candidate stands. No candidate of a finished search is pending."""
+
+    PENDING = "pending"
+    WON = "won"
+    SLOWER = "slower"
+    INACCURATE = "inaccurate"
+    FAILED = "failed"
+    SKIPPED = "skipped"
 
 
 @dataclass
 class Candidate:
-    name: str
-    flags: tuple[str, ...]
-    """For `mgym build`."""
-    status: str = "pending"
-    """In the end 'won', 'slower', 'inaccurate', 'failed' or 'skipped'."""
-    reason: str = ""
-    error: float | None = None
-    agreement: float | None = None
-    latency_ms: float | None = None
-    """Mean GPU time for one of the data's batches."""
-    bytes: int | None = None
-    throughput: Mapping[str, float] = field(default_factory=dict)
-    """Samples a second of GPU time, by batch size."""
-    sample_errors: tuple[float, ...] = ()
-    resumed: bool = False
-    """Its engine was there from an earlier run."""
+    """One build that a search tried, with what was measured of it. A measurement that was not made is None."""
 
-    def lose(self, status: str, reason: str) -> None:
-        self.status, self.reason = status, reason
+    name: str
+    """Such as 'fp16 pinned'."""
+    flags: tuple[str, ...]
+    """The flags of `mgym build` that set it apart from the other candidates."""
+    status: CandidateStatus = CandidateStatus.PENDING
+    """Whether it won, or how it lost. 'skipped' means that the time limit came first."""
+    reason: str = ""
+    """Why it lost."""
+    error: float | None = None
+    """The worst sample's relative L2 error."""
+    agreement: float | None = None
+    """The share of top classes in the first output that are unchanged."""
+    latency_ms: float | None = None
+    """The mean GPU time for one of the data's batches."""
+    bytes: int | None = None
+    """The size of its engine."""
+    throughput: Mapping[str, float] = field(default_factory=dict)
+    """Samples per second of GPU time, by batch size."""
+    sample_errors: tuple[float, ...] = ()
+    """Each sample's relative L2 error in the worst output."""
+    resumed: bool = False
+    """Whether its engine was there from an earlier run."""
+
+    def lose(self, status: CandidateStatus, reason: str) -> None:
+        """Take the candidate out of the search.
+
+        Args:
+            status: How it lost.
+            reason: Why, as a clause such as 'it takes 1.30 times as long'.
+        """
+        self.status = status
+        self.reason = reason
 
     def to_json(self) -> dict[str, Any]:
-        return {key: value for key, value in asdict(self).items() if key != "sample_errors"}
+        """Return the candidate as `mgym tune --json` prints it."""
+        record = asdict(self)
+        record["status"] = str(self.status)
+        del record["sample_errors"]
+        return record
 
 
 @dataclass(frozen=True)
 class TuneResult:
+    """What a search found. It is true if some candidate fits the budget."""
+
     model: Path
+    """The ONNX file that was tuned."""
     budget: Budget
+    """The accuracy that was asked for."""
     candidates: tuple[Candidate, ...]
+    """Every candidate, in the order tried."""
     engine: Path | None
-    """None if nothing fits the budget."""
+    """The winner's engine, or None if nothing fits the budget."""
     command: str | None
     """The `mgym build` line that makes the winner again."""
     calibration_samples: int
+    """How many samples were used to calibrate."""
     checked_samples: int
+    """How many other samples the accuracy was measured on."""
     batch: int
+    """The number of rows in the batches that were timed."""
     notes: tuple[str, ...] = ()
+    """What else the user should know about the search."""
 
     @property
     def winner(self) -> Candidate | None:
-        return next((each for each in self.candidates if each.status == "won"), None)
+        """The fastest candidate within the budget, if there is one."""
+        return next((each for each in self.candidates if each.status == CandidateStatus.WON), None)
 
     @property
     def nearest(self) -> Candidate | None:
+        """The candidate with the least error, or the best agreement if that is the only limit."""
         measured = [each for each in self.candidates if each.error is not None]
-        by_agreement = self.budget.max_error is None
-        return min(measured, key=lambda each: (-(each.agreement or 0) * by_agreement, each.error), default=None)
+        if self.budget.max_error is None:
+            return min(measured, key=lambda each: (-(each.agreement or 0), each.error), default=None)
+        return min(measured, key=lambda each: each.error or 0, default=None)
 
     @property
     def passed(self) -> bool:
+        """Whether some candidate fits the budget."""
         return self.winner is not None
 
     def __bool__(self) -> bool:
         return self.passed
 
     def to_json(self) -> dict[str, Any]:
+        """Return the result as `mgym tune --json` prints it."""
         return {
             "passed": self.passed,
             **asdict(self),
             "model": str(self.model),
-            "engine": self.engine and str(self.engine),
-            "winner": self.winner and self.winner.name,
+            "engine": str(self.engine) if self.engine else None,
+            "winner": self.winner.name if self.winner else None,
             "nearest": self.nearest.name if self.nearest and not self.winner else None,
             "candidates": [each.to_json() for each in self.candidates],
         }

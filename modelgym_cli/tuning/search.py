@@ -1,155 +1,230 @@
 """Builds, checks and times candidates in rounds, each round guided by the one before."""
 
-import hashlib
 import math
-import time
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any
 
-from modelgym_cli.jobs.runner import OUT_OF_TIME, Job, JobRunner, Outcome
+from modelgym_cli.jobs.job import Job, Outcome
+from modelgym_cli.jobs.runner import OUT_OF_TIME
+from modelgym_cli.settings.build import BuildSpec
 from modelgym_cli.tuning import candidates
-from modelgym_cli.tuning.results import Budget, Candidate
+from modelgym_cli.tuning.accuracy import Accuracy
+from modelgym_cli.tuning.candidates import FP16, FP16_MEASURED, FP32, Pin
+from modelgym_cli.tuning.results import Budget, Candidate, CandidateStatus
+from modelgym_cli.tuning.schedule import Schedule
+from modelgym_cli.tuning.workload import Workload, save_feeds
+from modelgym_cli.tuning.workspace import Workspace
 
 # A candidate must be this much faster to displace a simpler one, since timings vary by about as much.
-_MARGIN = 0.02
-# Of the time left, what building may take. Checking may take as much of the rest.
+_TIMING_NOISE = 0.02
+# Building may take this share of the time left, and checking the same share of the rest.
 _SHARE_OF_TIME = 0.6
 
 
-@dataclass
-class Search:
-    model: Path
-    folder: Path
-    stamp: str
-    """Changes with the model, the samples, the SDK and the GPU."""
-    budget: Budget
-    common_flags: Sequence[str]
-    loading: Mapping[str, Any]
-    mask: str | None
-    runner: JobRunner
-    at_once: int
-    deadline: float
-    tried: list[Candidate] = field(default_factory=list)
-    notes: list[str] = field(default_factory=list)
-    is_ragged: dict[str, bool] = field(default_factory=dict)
+@dataclass(kw_only=True)
+class Trial:
+    """A candidate as the user sees it, with what only the search needs to know about it."""
+
+    candidate: Candidate
+    spec: BuildSpec
+    is_ragged: bool = False
+    """Whether its check showed that `Engine.run_ragged` serves it."""
 
     @property
-    def calibration(self) -> Path:
-        return self.folder / "calibration"
+    def is_pending(self) -> bool:
+        """Whether it is still in the running."""
+        return self.candidate.status == CandidateStatus.PENDING
 
-    def engine_of(self, candidate: Candidate) -> Path:
-        key = hashlib.sha256("\0".join([self.stamp, *self.common_flags, *candidate.flags]).encode()).hexdigest()
-        return self.folder / f"{key[:16]}.engine"
 
-    def run(self, has_data: bool, pins: Sequence[str]) -> Candidate | None:
-        self._try(candidates.first_round(self.calibration, has_data, pins))
-        missed = [each.name for each in self.tried if each.status == "inaccurate"]
-        if {"fp16", "fp16 measured"} <= set(missed):
-            exact = [Candidate("fp32 exact", ("--precision=fp32", "--no-tf32"))] if "fp32" in missed else []
-            self._try([*self._mixed(), *exact])
-        best = self._fastest()
-        if (
-            best
-            and pins
-            and not any(each.name == f"{best.name} pinned" for each in self.tried)
-            and pins[0] not in best.flags
-        ):
-            self._try([Candidate(f"{best.name} pinned", (*best.flags, *pins))])
-        while (best := self._fastest()) and not self._verified(best):
-            pass
-        for other in (each for each in self.tried if each.status == "pending" and best and each is not best):
-            other.lose("slower", _why_slower(other, best))
-        if best:
-            best.status = "won"
-        return best
+@dataclass(kw_only=True)
+class Search:
+    """One search over the builds of an ONNX file."""
 
-    def outcomes(self, title: str, jobs: Sequence[Job], at_once: int = 1, share: float = 1) -> list[Outcome]:
-        now = time.monotonic()
-        return self.runner.run(title, jobs, at_once, now + share * (self.deadline - now))
+    model: Path
+    base: BuildSpec
+    """The shapes, SDK and GPU that every candidate shares."""
+    budget: Budget
+    mask: str | None
+    """The name of the input that marks padding, if there is one."""
+    workspace: Workspace
+    schedule: Schedule
+    builds_at_once: int
+    trials: dict[str, Trial] = field(default_factory=dict)
+    """Every candidate so far, by name, in the order tried."""
+    notes: list[str] = field(default_factory=list)
 
-    def _mixed(self) -> list[Candidate]:
-        # Agreement gives no error to aim for, so aim well under what fp16 has.
-        aim = self.budget.max_error or (self.tried[0].error or math.inf) / 2
-        arguments = {"model": str(self.model), "inputs": str(self.calibration), "max_error": min(aim, 1)}
-        job = Job("sensitivity", arguments, self.stamp)
-        (found,) = self.outcomes("Measuring which nodes lose most in fp16", [job], share=1 - _SHARE_OF_TIME)
-        if found.failure:
-            self.notes.append(f"Sensitivity was not measured: {found.failure}.")
-        return candidates.mixed(self.calibration, found.result.get("keep", []))
+    def run(self, workload: Workload, pins: Sequence[Pin]) -> Trial | None:
+        """Return the fastest candidate that is within the budget and passes `verify`, if any is."""
+        self._prepare(workload)
+        # Ranges measured on generated inputs would say nothing about real ones.
+        quantize = not workload.is_generated
+        if not quantize:
+            self.notes.append("With no --data, only float precisions were tried, on generated inputs.")
+        self._try(candidates.first_round(self.base, self.workspace.calibration, pins, quantize=quantize))
+        if self._is_inaccurate(FP16) and self._is_inaccurate(FP16_MEASURED):
+            self._try(self._more_accurate_builds())
+        fastest = self._fastest()
+        if fastest and pins and not self._is_pinned(fastest):
+            self._try(candidates.pinned(fastest.candidate.name, fastest.spec, pins))
+        winner = self._fastest_that_verifies()
+        if winner:
+            self._declare(winner)
+        return winner
 
-    def _try(self, fresh: Sequence[Candidate]) -> None:
-        self.tried += fresh
-        jobs = {
-            each.name: Job(
-                "command",
-                {"words": ["build", str(self.model), *each.flags, *self.common_flags, f"--output={engine}"]},
-                makes=engine,
-            )
-            for each in fresh
-            for engine in [self.engine_of(each)]
+    def _prepare(self, workload: Workload) -> None:
+        """Save the samples where jobs can read them, with the outputs that they should give."""
+        workspace = self.workspace
+        save_feeds(workspace.calibration, workload.calibration)
+        save_feeds(workspace.checked, workload.checked)
+        arguments = {"model": str(self.model), "inputs": str(workspace.checked), "outputs": str(workspace.expected)}
+        job = Job(step="reference", arguments=arguments, makes=workspace.expected, is_retried=True)
+        self.schedule.run_required("Running the model on the CPU", job, doing="running the model on the CPU")
+
+    def _is_inaccurate(self, name: str) -> bool:
+        return self.trials[name].candidate.status == CandidateStatus.INACCURATE
+
+    def _is_pinned(self, trial: Trial) -> bool:
+        return bool(candidates.added_pins(trial.spec, self.base))
+
+    def _more_accurate_builds(self) -> dict[str, BuildSpec]:
+        specs = candidates.mixed(self.base, self.workspace.calibration, self._sensitive_nodes())
+        if self._is_inaccurate(FP32):
+            specs |= candidates.exact(self.base)
+        return specs
+
+    def _sensitive_nodes(self) -> list[list[str]]:
+        """Return sets of globs that, kept in fp32, should bring fp16 within the budget."""
+        target = self.budget.max_error
+        if target is None:
+            # Agreement gives no error to aim for, so aim well under what fp16 has.
+            target = (self.trials[FP16].candidate.error or math.inf) / 2
+        arguments = {"model": str(self.model), "inputs": str(self.workspace.calibration), "max_error": min(target, 1)}
+        job = Job(step="sensitivity", arguments=arguments, depends_on=self.workspace.stamp)
+        (outcome,) = self.schedule.run("Measuring which nodes lose most in fp16", [job], share=1 - _SHARE_OF_TIME)
+        if outcome.failure:
+            self.notes.append(f"Sensitivity was not measured: {outcome.failure}.")
+            return []
+        return list(outcome.result["keep"])
+
+    def _try(self, specs: Mapping[str, BuildSpec]) -> None:
+        """Build, check and time the candidates that have not been tried yet."""
+        new = {
+            name: Trial(candidate=Candidate(name, candidates.own_flags(spec, self.base)), spec=spec)
+            for name, spec in specs.items()
+            if name not in self.trials
         }
-        for each, outcome in self._step("Building", jobs, self.at_once, _SHARE_OF_TIME):
-            each.bytes, each.resumed = outcome.result["bytes"], outcome.is_resumed
-        jobs = {
-            each.name: self._on_engine("check", each, outputs=str(self.folder / "expected")) for each in _alive(fresh)
-        }
-        for each, outcome in self._step("Checking", jobs, self.at_once, _SHARE_OF_TIME):
-            found = outcome.result
-            self.is_ragged[each.name] = found["ragged"]
-            if not found["problem"]:
-                each.error, each.agreement = found["relative_l2"], found["agreement"]
-                each.sample_errors = tuple(found["sample_errors"])
-            if miss := found["problem"] or self.budget.miss(found["relative_l2"], found["agreement"]):
-                each.lose("inaccurate", miss)
-        jobs = {each.name: self._on_engine("time", each) for each in _alive(fresh)}
-        for each, outcome in self._step("Timing", jobs, 1, 1):
-            each.latency_ms, each.throughput = outcome.result["latency_ms"], outcome.result["throughput"]
+        self.trials |= new
+        trials = list(new.values())
+        at_once = self.builds_at_once
+        for trial, built in self._run_each("Building", trials, self._build_job, at_once=at_once, share=_SHARE_OF_TIME):
+            trial.candidate.bytes = built.result["bytes"]
+            trial.candidate.resumed = built.is_resumed
+        for trial, found in self._run_each("Checking", trials, self._check_job, at_once=at_once, share=_SHARE_OF_TIME):
+            self._judge(trial, Accuracy(**found.result))
+        for trial, timed in self._run_each("Timing", trials, self._time_job, at_once=1, share=1):
+            trial.candidate.latency_ms = timed.result["latency_ms"]
+            trial.candidate.throughput = timed.result["throughput"]
 
-    def _on_engine(self, step: str, candidate: Candidate, **more: str) -> Job:
-        mask = self.mask if self.is_ragged.get(candidate.name, True) else None
-        arguments = {"engine": str(self.engine_of(candidate)), "inputs": str(self.folder / "checked"), **more}
-        return Job(step, {**arguments, "mask": mask, "loading": self.loading})
-
-    def _step(
-        self, verb: str, jobs: Mapping[str, Job], at_once: int, share: float
-    ) -> Iterator[tuple[Candidate, Outcome]]:
-        """Yields the candidates whose job succeeded, and marks the others."""
-        outcomes = self.outcomes(f"{verb} {', '.join(jobs)}", list(jobs.values()), at_once, share) if jobs else []
-        by_name = {each.name: each for each in self.tried}
-        for name, outcome in zip(jobs, outcomes, strict=True):
-            if outcome.failure:
-                by_name[name].lose("skipped" if outcome.failure == OUT_OF_TIME else "failed", outcome.failure)
+    def _run_each(
+        self, verb: str, trials: Sequence[Trial], job_for: Callable[[Trial], Job], *, at_once: int, share: float
+    ) -> Iterator[tuple[Trial, Outcome]]:
+        """Run a job for each pending trial. Yield those whose job succeeded, and mark the others as lost."""
+        pending = [trial for trial in trials if trial.is_pending]
+        if not pending:
+            return
+        title = f"{verb} {', '.join(trial.candidate.name for trial in pending)}"
+        outcomes = self.schedule.run(title, [job_for(trial) for trial in pending], at_once=at_once, share=share)
+        for trial, outcome in zip(pending, outcomes, strict=True):
+            if outcome.failure == OUT_OF_TIME:
+                trial.candidate.lose(CandidateStatus.SKIPPED, OUT_OF_TIME)
+            elif outcome.failure:
+                trial.candidate.lose(CandidateStatus.FAILED, outcome.failure)
             else:
-                yield by_name[name], outcome
+                yield trial, outcome
 
-    def _fastest(self) -> Candidate | None:
-        times = [(each.latency_ms, each) for each in _alive(self.tried) if each.latency_ms is not None]
-        least = min((latency for latency, _ in times), default=0)
-        return next((each for latency, each in times if latency <= least * (1 + _MARGIN)), None)
+    def _build_job(self, trial: Trial) -> Job:
+        engine = self.workspace.engine_for(trial.spec)
+        arguments = {"model": str(self.model), "engine": str(engine), "spec": trial.spec.to_json()}
+        return Job(step="build", arguments=arguments, makes=engine)
 
-    def _verified(self, candidate: Candidate) -> bool:
-        """The data has only some shapes. `verify` tries the rest of the profile."""
-        target = [f"--{name}={value}" for name, value in self.loading.items()]
-        job = Job("command", {"words": ["verify", str(self.model), str(self.engine_of(candidate)), *target]})
-        (outcome,) = self.outcomes(f"Verifying {candidate.name}", [job])
+    def _check_job(self, trial: Trial) -> Job:
+        inputs, outputs = str(self.workspace.checked), str(self.workspace.expected)
+        return self._engine_job("check", trial, inputs=inputs, outputs=outputs, mask=self.mask)
+
+    def _time_job(self, trial: Trial) -> Job:
+        mask = self.mask if trial.is_ragged else None
+        return self._engine_job("time", trial, inputs=str(self.workspace.checked), mask=mask)
+
+    def _engine_job(self, step: str, trial: Trial, **arguments: str | None) -> Job:
+        engine = str(self.workspace.engine_for(trial.spec))
+        return Job(step=step, arguments={"engine": engine, **arguments, "loading": asdict(trial.spec.engine_options)})
+
+    def _judge(self, trial: Trial, accuracy: Accuracy) -> None:
+        candidate = trial.candidate
+        trial.is_ragged = accuracy.ragged
+        if accuracy.problem:
+            candidate.lose(CandidateStatus.INACCURATE, accuracy.problem)
+            return
+        candidate.error = accuracy.relative_l2
+        candidate.agreement = accuracy.agreement
+        candidate.sample_errors = tuple(accuracy.sample_errors)
+        if miss := self.budget.miss(accuracy.relative_l2, accuracy.agreement):
+            candidate.lose(CandidateStatus.INACCURATE, miss)
+
+    def _pending(self) -> list[Trial]:
+        return [trial for trial in self.trials.values() if trial.is_pending]
+
+    def _fastest(self) -> Trial | None:
+        """Return the earliest pending trial that is as fast as any, within the timing's noise."""
+        pending = self._pending()
+        if not pending:
+            return None
+        least = min(map(_latency, pending))
+        return next(trial for trial in pending if _latency(trial) <= least * (1 + _TIMING_NOISE))
+
+    def _fastest_that_verifies(self) -> Trial | None:
+        while fastest := self._fastest():
+            self._verify(fastest)
+            if fastest.is_pending:
+                return fastest
+        return None
+
+    def _verify(self, trial: Trial) -> None:
+        """Mark the trial as lost if it fails `verify`. The data has only some shapes, and that tries the rest."""
+        candidate = trial.candidate
+        job = self._engine_job("verify", trial, model=str(self.model))
+        (outcome,) = self.schedule.run(f"Verifying {candidate.name}", [job])
         if outcome.failure == OUT_OF_TIME:
             self.notes.append("The time limit came before mgym verify had run on the winner. Run it yourself.")
         elif outcome.failure:
-            candidate.lose("failed", outcome.failure)
+            candidate.lose(CandidateStatus.FAILED, outcome.failure)
         elif not outcome.result["passed"]:
-            problems = (output["problem"] for stage in outcome.result["stages"] for output in stage["outputs"])
-            candidate.lose("inaccurate", f"it fails mgym verify: {next(filter(None, problems))}")
-        return candidate.status == "pending"
+            candidate.lose(CandidateStatus.INACCURATE, f"it fails mgym verify: {_first_problem(outcome)}")
+
+    def _declare(self, winner: Trial) -> None:
+        winner.candidate.status = CandidateStatus.WON
+        for loser in self._pending():
+            loser.candidate.lose(CandidateStatus.SLOWER, _why_slower(loser, winner))
+        if winner.is_ragged and self._is_pinned(winner):
+            self.notes.append(
+                "Its exact-shape profiles serve batches padded to their lengths, as Engine.run_ragged pads them."
+            )
 
 
-def _alive(candidates: Sequence[Candidate]) -> list[Candidate]:
-    return [each for each in candidates if each.status == "pending"]
+def _latency(trial: Trial) -> float:
+    """Return the latency of a trial that came through a round, and so has been timed."""
+    assert trial.candidate.latency_ms is not None
+    return trial.candidate.latency_ms
 
 
-def _why_slower(loser: Candidate, winner: Candidate | None) -> str:
-    ratio = (loser.latency_ms or 0) / ((winner and winner.latency_ms) or 1)
-    return (
-        f"it takes {ratio:.2f} times as long" if ratio > 1 + _MARGIN else "it is no faster, within the timing's noise"
-    )
+def _first_problem(verification: Outcome) -> str:
+    failed_stage = next(stage for stage in verification.result["stages"] if not stage["passed"])
+    return next(str(output["problem"]) for output in failed_stage["outputs"] if output["problem"])
+
+
+def _why_slower(loser: Trial, winner: Trial) -> str:
+    ratio = _latency(loser) / (_latency(winner) or 1)
+    if ratio > 1 + _TIMING_NOISE:
+        return f"it takes {ratio:.2f} times as long"
+    return "it is no faster, within the timing's noise"

@@ -1,7 +1,8 @@
 """Measures which parts of a graph lose most in fp16, by simulating it with each part left in fp32."""
 
-import functools
 import glob
+import itertools
+import math
 import re
 from collections import Counter
 from collections.abc import Sequence
@@ -19,63 +20,114 @@ from modelgym_cli.metrics.tensor_error import ErrorTally
 from modelgym_cli.rewriting.calibration.observe import observe
 from modelgym_cli.rewriting.pipeline import rewrite
 from modelgym_cli.settings.precision import PrecisionSettings
+from modelgym_cli.tensors.batching import chunks
 from modelgym_cli.tensors.feeds import Feed
 
-_MOST_PARTS = 12
+# Some of a graph's nodes, as globs for `keep_fp32`.
+_Part = tuple[str, ...]
+
+_MOST_RUNS_OF_NODES = 12
+_MOST_OPERATORS = 4
+_WEIGHT_LAYERS = frozenset({"Conv", "Gemm", "MatMul"})
 # A real engine rounds inside its kernels too, so the simulation must leave it room.
 _SHARES_OF_BUDGET = (0.7, 0.35)
+# The start of a name such as /encoder/layer.3/attention/MatMul, up to and with its number.
 _NUMBERED_BLOCK = re.compile(r".*?[./]\d+[./]")
 
 
 def nodes_to_keep(path: Path, feeds: Sequence[Feed], max_error: float) -> list[list[str]]:
-    """Sets of globs for `--keep-fp32`, the smallest first."""
-    source = Source.open(path)
-    normalize(source.model)
-    measured = Measurements(observe(source.model, source.signature, feeds).extreme_amax())
-    parts, exact = _parts(source.model), CpuModel.exact(source.model)
-    expected = [exact.run(feed) for feed in feeds]
-    del exact
-
-    @functools.cache
-    def error(globs: tuple[str, ...]) -> float:
-        fresh = Source.open(path)
-        rewrite(fresh, PrecisionSettings(keep_fp32=globs), measured=measured)
-        model, tallies = CpuModel.rounded(fresh.model), {name: ErrorTally(name) for name in expected[0]}
-        for feed, outputs in zip(feeds, expected, strict=True):
-            for name, array in model.run(feed).items():
-                tallies[name].add("", outputs[name], array, len(array) if array.ndim else None)
-        results = [tally.judge(float("inf")) for tally in tallies.values()]
-        return max(result.relative_l2 or 0 if result.passed else float("inf") for result in results)
-
-    ranked = sorted(parts, key=error)
-    found: list[list[str]] = []
-    for aim in (max_error * share for share in _SHARES_OF_BUDGET):
-        count = next((n for n in range(1, len(ranked) + 1) if error(_joined(ranked[:n])) <= aim), 0)
-        kept = ranked[:count]
-        # Two parts may help only together, and those ranked between them not at all.
-        for part in kept[:-1]:
-            if error(_joined(rest := [each for each in kept if each is not part])) <= aim:
-                kept = rest
-        if kept and (globs := list(_joined(kept))) not in found:
-            found.append(globs)
-    return found
+    """Return sets of globs for `keep_fp32` that bring the simulated error under `max_error`, the smallest first."""
+    simulation = _Simulation(Source.open(path), feeds)
+    most_sensitive_first = sorted(simulation.parts, key=lambda part: simulation.error_keeping([part]))
+    glob_sets: list[list[str]] = []
+    for share in _SHARES_OF_BUDGET:
+        globs = list(_globs_of(_fewest_parts(simulation, most_sensitive_first, share * max_error)))
+        if globs and globs not in glob_sets:
+            glob_sets.append(globs)
+    return glob_sets
 
 
-def _joined(parts: Sequence[tuple[str, ...]]) -> tuple[str, ...]:
-    return tuple(pattern for part in parts for pattern in part)
+class _Simulation:
+    """Runs fp16 rewrites of one model on the CPU, and compares them with the model itself."""
+
+    def __init__(self, source: Source, feeds: Sequence[Feed]) -> None:
+        self._source = source
+        self._feeds = feeds
+        self._errors: dict[tuple[str, ...], float] = {}
+        model = source.clone().model
+        normalize(model)
+        self._measured = Measurements(observe(model, source.signature, feeds).extreme_amax())
+        self.parts = _split_into_parts(model)
+        exact = CpuModel.exact(model)
+        self._expected = [exact.run(feed) for feed in feeds]
+
+    def error_keeping(self, parts: Sequence[_Part]) -> float:
+        """Return the worst sample's relative L2 error with these parts in fp32. A NaN counts as infinite."""
+        globs = _globs_of(parts)
+        if globs not in self._errors:
+            self._errors[globs] = self._simulate(globs)
+        return self._errors[globs]
+
+    def _simulate(self, keep_fp32: tuple[str, ...]) -> float:
+        rewritten = self._source.clone()
+        rewrite(rewritten, PrecisionSettings(keep_fp32=keep_fp32), measured=self._measured)
+        model = CpuModel.rounded(rewritten.model)
+        tallies = {name: ErrorTally(name) for name in self._expected[0]}
+        for feed, expected in zip(self._feeds, self._expected, strict=True):
+            for name, actual in model.run(feed).items():
+                rows = len(actual) if actual.ndim else None
+                tallies[name].add("", expected[name], actual, rows)
+        results = [tally.judge(math.inf) for tally in tallies.values()]
+        if not all(result.passed for result in results):
+            return math.inf
+        return max(result.relative_l2 or 0 for result in results)
 
 
-def _parts(model: ir.Model) -> list[tuple[str, ...]]:
-    """Runs of numbered blocks, or of nodes where names show none, and then the commonest operators."""
+def _fewest_parts(simulation: _Simulation, ranked: Sequence[_Part], max_error: float) -> list[_Part]:
+    """Add parts in order until the error is small enough, and drop those that prove needless.
+
+    The result is empty if all the parts together are not enough.
+    """
+    kept = []
+    for part in ranked:
+        kept.append(part)
+        if simulation.error_keeping(kept) <= max_error:
+            break
+    else:
+        return []
+    # Two parts may help only together, and those ranked between them not at all.
+    for part in kept[:-1]:
+        others = [other for other in kept if other is not part]
+        if simulation.error_keeping(others) <= max_error:
+            kept = others
+    return kept
+
+
+def _globs_of(parts: Sequence[_Part]) -> tuple[str, ...]:
+    return tuple(itertools.chain.from_iterable(parts))
+
+
+def _split_into_parts(model: ir.Model) -> list[_Part]:
+    """Return the parts to try in fp32: runs of neighbouring nodes, and then all nodes of one operator."""
     activations = Magnitudes(model).activations
     nodes = [node for node in model.graph if activations.intersection(node.outputs)]
-    blocks = [_NUMBERED_BLOCK.match(node.name or "") for node in nodes]
-    names = [
-        glob.escape(found[0]) + "*" if found else node.name or "" for node, found in zip(nodes, blocks, strict=True)
-    ]
-    names = list(dict.fromkeys(names))
-    size = -(-len(names) // _MOST_PARTS) or 1
-    operators = Counter(op_of(node) for node in nodes if op_of(node) not in MOVES_VALUES | {"Conv", "Gemm", "MatMul"})
-    return [tuple(names[start : start + size]) for start in range(0, len(names), size)] + [
-        (operator,) for operator, _ in operators.most_common(4) if "::" not in operator
-    ]
+    return _runs_of_nodes(nodes) + _commonest_operators(nodes)
+
+
+def _runs_of_nodes(nodes: Sequence[ir.Node]) -> list[_Part]:
+    globs = list(dict.fromkeys(map(_block_or_name, nodes)))
+    run_length = max(1, math.ceil(len(globs) / _MOST_RUNS_OF_NODES))
+    return [tuple(run) for run in chunks(globs, run_length)]
+
+
+def _block_or_name(node: ir.Node) -> str:
+    """Return a glob for the numbered block that the node is in, or the node's name if that shows none."""
+    name = node.name or ""
+    block = _NUMBERED_BLOCK.match(name)
+    return f"{glob.escape(block[0])}*" if block else name
+
+
+def _commonest_operators(nodes: Sequence[ir.Node]) -> list[_Part]:
+    left_out = MOVES_VALUES | _WEIGHT_LAYERS
+    counts = Counter(op_of(node) for node in nodes if op_of(node) not in left_out)
+    return [(operator,) for operator, _ in counts.most_common(_MOST_OPERATORS) if "::" not in operator]

@@ -1,138 +1,138 @@
-"""One step of a search, as a job of its own: `python -m modelgym_cli.tuning.trial JOB.json`.
+"""The steps of a search, each of which runs as a job of its own: `python -m modelgym_cli.tuning.trial JOB.json`.
 
-The job file holds the step's name and its plain arguments. The result is one JSON document on stdout,
-which has `error` if the step failed. Whoever can read the job's files can run it.
+The job file holds a step's name and its arguments. The result is one JSON document on stdout, which has `error` if
+the step failed. Any machine that sees the job's files can run it.
+
+The names of the steps and of their arguments are a stored format. Each step imports only what it needs, since a
+search starts dozens of these processes.
 """
 
 import json
 import os
-import statistics
+import subprocess
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Mapping, Sequence
+from dataclasses import fields
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from modelgym_cli.errors import InputError, MgymError
-from modelgym_cli.jobs.process import PARENT_VARIABLE, die_with_parent
+from modelgym_cli.errors import ToolError
+from modelgym_cli.jobs.job import Outcome
+from modelgym_cli.jobs.process import die_with_parent
+from modelgym_cli.jobs.worker import Step, serve
+from modelgym_cli.settings.build import BuildSpec
+from modelgym_cli.settings.engine import EngineOptions
+from modelgym_cli.settings.export import ExportSettings
 
 if TYPE_CHECKING:
-    from modelgym_cli.tensors.feeds import Feed
     from modelgym_cli.trt.runtime.engine import Engine
 
-_BATCHES_TIMED = 12
-_RUNS, _WARM_UP = 40, 10
+# How the document that `--json` prints begins.
+_DOCUMENT_START = '{\n  "schema_version"'
 
 
-def command(words: Sequence[str]) -> None:
-    """So the line that the search prints is the very one that it ran."""
-    os.execv(sys.executable, [sys.executable, "-m", "modelgym_cli", *words, "--json", "--quiet"])
+def export(model: str, output: str, settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Export a model to ONNX. `settings` has the fields of `ExportSettings`."""
+    from modelgym_cli.api.export import OnnxExporter
+
+    return OnnxExporter.from_huggingface(model, output_path=output, **vars(ExportSettings(**settings))).to_json()
 
 
 def reference(model: str, inputs: str, outputs: str) -> dict[str, Any]:
+    """Run the model on the CPU for each batch in the folder `inputs`, and save the results in the folder `outputs`."""
     from modelgym_cli.cpu.model import CpuModel
     from modelgym_cli.graph.source import Source
     from modelgym_cli.tuning.workload import load_feeds, save_feeds
 
-    save_feeds(Path(outputs), map(CpuModel.exact(Source.open(model).model).run, load_feeds(Path(inputs))))
+    exact = CpuModel.exact(Source.open(model).model)
+    save_feeds(Path(outputs), map(exact.run, load_feeds(Path(inputs))))
     return {}
 
 
 def sensitivity(model: str, inputs: str, max_error: float) -> dict[str, Any]:
+    """Find sets of nodes to keep in fp32 that bring fp16 within `max_error` on the first batch in `inputs`."""
     from modelgym_cli.tuning.sensitivity import nodes_to_keep
     from modelgym_cli.tuning.workload import load_feeds
 
-    return {"keep": nodes_to_keep(Path(model), [next(load_feeds(Path(inputs)))], max_error)}
+    first_batch = next(load_feeds(Path(inputs)))
+    return {"keep": nodes_to_keep(Path(model), [first_batch], max_error)}
+
+
+def build(model: str, engine: str, spec: Mapping[str, Any]) -> dict[str, Any]:
+    """Build an engine. `spec` is what `BuildSpec.to_json` returns."""
+    from modelgym_cli.api.build import build_engine
+
+    return build_engine(BuildSpec.from_json(spec), model, engine).to_json()
 
 
 def check(engine: str, inputs: str, outputs: str, mask: str | None, loading: Mapping[str, Any]) -> dict[str, Any]:
-    from modelgym_cli.metrics.tensor_error import ErrorTally
-    from modelgym_cli.tensors.padding import without_padding
-    from modelgym_cli.trt.runtime.engine import Engine
+    """Measure an engine's error against the results of `reference`. `mask` names the padding mask, if any."""
+    from modelgym_cli.tuning.accuracy import measure_accuracy
+    from modelgym_cli.tuning.timing import compile_timed_shapes
     from modelgym_cli.tuning.workload import load_feeds
 
-    tallies: dict[str, ErrorTally] = {}
-    agreeing: list[bool] = []
-    with Engine(engine, **loading) as loaded:
-        feeds = [_typed(loaded, feed) for feed in load_feeds(Path(inputs))]
-        is_ragged = _ignores_padding(loaded, feeds[0], mask)
-        for feed, expected in zip(feeds, load_feeds(Path(outputs)), strict=True):
-            actual = loaded.run_ragged(feed, mask=mask) if is_ragged else loaded.run(feed, poison_outputs=True)
-            rows = len(first) if (first := next(iter(feed.values()))).ndim else None
-            for index, name in enumerate(expected):
-                want, got = (without_padding(a[name], feed[mask] != 0) if mask else a[name] for a in (expected, actual))
-                tallies.setdefault(name, ErrorTally(name)).add("the data", want, got, rows)
-                if index == 0 and want.shape == got.shape and want.ndim > 1 and want.shape[-1] > 1:
-                    agreeing += (want.argmax(-1) == got.argmax(-1))[want.any(-1)].tolist()
-        # Compiled here, beside other trials, so that timing has the GPU to itself only briefly.
-        for feed in _by_batch_size(loaded, feeds[0]).values():
-            loaded.run(feed)
-    results = [tally.judge(float("inf")) for tally in tallies.values()]
-    worst = max(results, key=lambda result: result.relative_l2 or 0)
-    return {
-        "problem": next((f"in '{each.name}', {each.problem}" for each in results if each.problem), None),
-        "relative_l2": worst.relative_l2 or 0,
-        "agreement": statistics.fmean(agreeing) if agreeing else None,
-        "sample_errors": worst.sample_errors,
-        "ragged": is_ragged,
-    }
+    with _open(engine, loading) as loaded:
+        feeds = list(load_feeds(Path(inputs)))
+        accuracy = measure_accuracy(loaded, feeds, load_feeds(Path(outputs)), mask)
+        # Checks run side by side. Compiling here lets timing have the GPU to itself only briefly.
+        compile_timed_shapes(loaded, feeds[0])
+    return vars(accuracy)
 
 
 def time(engine: str, inputs: str, mask: str | None, loading: Mapping[str, Any]) -> dict[str, Any]:
-    """With `mask`, each batch is padded and split as `Engine.run_ragged` would."""
-    from modelgym_cli.trt.runtime.engine import Engine
-    from modelgym_cli.trt.runtime.ragged import RaggedRunner
+    """Measure an engine's speed. With `mask`, each batch is split and padded as `Engine.run_ragged` would."""
+    from modelgym_cli.tuning.timing import measure_latency, measure_throughput
     from modelgym_cli.tuning.workload import load_feeds
 
-    def median(feed: "Feed") -> float:
-        return statistics.median(loaded.gpu_times(feed, _RUNS)[_WARM_UP:])
-
-    def parts(feed: "Feed") -> Iterator["Feed"]:
-        return (
-            (part for _, part in RaggedRunner(loaded.run, loaded.profiles, mask).parts(feed)) if mask else iter([feed])
-        )
-
-    with Engine(engine, **loading) as loaded:
-        feeds = [_typed(loaded, feed) for feed in load_feeds(Path(inputs))][:_BATCHES_TIMED]
-        return {
-            "latency_ms": statistics.fmean(sum(map(median, parts(feed))) for feed in feeds),
-            "throughput": {rows: 1000 * rows / median(feed) for rows, feed in _by_batch_size(loaded, feeds[0]).items()},
-        }
+    with _open(engine, loading) as loaded:
+        feeds = list(load_feeds(Path(inputs)))
+        return {"latency_ms": measure_latency(loaded, feeds, mask), "throughput": measure_throughput(loaded, feeds[0])}
 
 
-def _typed(engine: "Engine", feed: "Feed") -> "Feed":
-    return {spec.name: feed[spec.name].astype(spec.dtype, copy=False) for spec in engine.inputs}
+def verify(model: str, engine: str, loading: Mapping[str, Any]) -> dict[str, Any]:
+    """Verify an engine over its whole profile. The result's `passed` says whether it is right."""
+    from modelgym_cli.api.verify import run
+
+    return run.verify(model, engine, **vars(EngineOptions(**loading))).to_json()
 
 
-def _ignores_padding(engine: "Engine", feed: "Feed", mask: str | None) -> bool:
-    with suppress(InputError):
-        return mask is not None and bool(engine.run_ragged(feed, mask=mask))
-    return False
+def command(words: Sequence[str]) -> Outcome:
+    """Run an `mgym` command, and pass on its JSON document and its exit code."""
+    finished = subprocess.run(
+        [sys.executable, "-m", "modelgym_cli", *words, "--json", "--quiet"],
+        stdout=subprocess.PIPE,
+        text=True,
+        errors="replace",
+        preexec_fn=partial(die_with_parent, os.getpid()),
+    )
+    # The model's own code, or a library, may have printed before or after the document.
+    start = finished.stdout.rfind(_DOCUMENT_START)
+    if start < 0:
+        raise ToolError(f"mgym {' '.join(words)} ended with code {finished.returncode}, and printed no result.")
+    document, _ = json.JSONDecoder().raw_decode(finished.stdout, start)
+    return Outcome(result=document, exit_code=finished.returncode)
 
 
-def _by_batch_size(engine: "Engine", feed: "Feed") -> dict[int, "Feed"]:
-    """The feed's rows repeated to the profile's least, usual and largest batch."""
-    leading = {(each.min[:1], each.opt[:1], each.max[:1]) for each in engine.profiles[0].values()}
-    if len(leading) > 1 or any(spec.holds_shape for spec in engine.inputs):
-        return {}
-    counts = sorted({count for size in leading.pop() for count in size})
-    return {n: {name: array[[row % len(array) for row in range(n)]] for name, array in feed.items()} for n in counts}
+def _open(engine: str, loading: Mapping[str, Any]) -> "Engine":
+    from modelgym_cli.trt.runtime.engine import Engine, open_engine
+
+    if loading.keys() <= {field.name for field in fields(EngineOptions)}:
+        return open_engine(Path(engine), EngineOptions(**loading), None)
+    # A job written by hand may give any other keyword of Engine, such as `cuda_graphs`.
+    return Engine(engine, **loading)
 
 
-STEPS: dict[str, Callable[..., Any]] = {each.__name__: each for each in (command, reference, sensitivity, check, time)}
-
-
-def main(job_file: str) -> int:
-    if PARENT_VARIABLE in os.environ:
-        die_with_parent(int(os.environ[PARENT_VARIABLE]))
-    job = json.loads(Path(job_file).read_bytes())
-    try:
-        result, code = STEPS[job["step"]](**job["arguments"]), 0
-    except MgymError as error:
-        result, code = {"error": {"message": error.message, "hint": error.hint}}, error.exit_code
-    json.dump(result, sys.stdout)
-    return code
-
+STEPS: dict[str, Step] = {
+    "export": export,
+    "reference": reference,
+    "sensitivity": sensitivity,
+    "build": build,
+    "check": check,
+    "time": time,
+    "verify": verify,
+    "command": command,
+}
 
 if __name__ == "__main__":
-    sys.exit(main(sys.argv[1]))
+    serve(STEPS)

@@ -14,82 +14,122 @@ from modelgym_cli.data.synthetic import generate
 from modelgym_cli.errors import InputError
 from modelgym_cli.graph.source import Source
 from modelgym_cli.settings.data import DataOptions, DataSource
-from modelgym_cli.settings.shapes import AxisRange
-from modelgym_cli.tensors.batching import batch_range, batch_size, chunks, engine_batch, fill_batch
-from modelgym_cli.tensors.feeds import Feed, profile_shapes
-from modelgym_cli.tensors.padding import single_samples
+from modelgym_cli.settings.shapes import Shape
+from modelgym_cli.tensors.batching import ONE_ROW, batch_range, batch_size, chunks, engine_batch, fill_batch
+from modelgym_cli.tensors.feeds import Feed, profile_shapes, shapes_of
+from modelgym_cli.tensors.padding import concatenate_padded, single_samples
 from modelgym_cli.tensors.profiles import Profile, best_profile
+from modelgym_cli.tensors.signature import Signature
 
-_MOST_CALIBRATION = 64
+_MOST_CALIBRATION_SAMPLES = 64
 _GENERATED_BATCHES = 6
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Workload:
+    """The batches of a search. No sample is in both lists."""
+
     calibration: list[Feed]
     checked: list[Feed]
-    counts: tuple[int, int]
-    """The samples in each."""
+    """The batches on which accuracy and speed are measured."""
+    calibration_samples: int
+    checked_samples: int
+    is_generated: bool
     digest: str
+    """A hash of the samples and of how they are batched."""
+
+    @property
+    def batch(self) -> int:
+        """The number of rows in the first checked batch."""
+        first_input = next(iter(self.checked[0].values()))
+        return len(first_input) if first_input.ndim else 1
 
 
 def split_samples(
     source: Source, profile: Profile, data: DataSource | None, options: DataOptions, limit: int
 ) -> Workload:
-    signature, rng = source.signature, np.random.default_rng(0)
+    """Read up to `limit` samples, or generate some if there is no data, and split them at random."""
+    signature = source.signature
     rows = engine_batch(signature, profile)
-    if data is None:
-        shapes = {name: bounds.opt for name, bounds in profile.items()}
-        feeds: Iterable[Feed] = (generate(signature, shapes, rng) for _ in range(_GENERATED_BATCHES))
-    else:
-        feeds = source.reader(options, profile, rows).read(data, limit)
+    feeds = _generate(signature, profile) if data is None else source.reader(options, profile, rows).read(data, limit)
     # A sample that came twice could land on both sides.
     distinct = {_digest(sample): sample for sample in single_samples(feeds, signature)}
     samples = list(distinct.values())
     if len(samples) < 2:
         raise InputError("The data has under two different samples.", "Give some to calibrate on and others to check.")
     random.Random(0).shuffle(samples)
-    split = min(_MOST_CALIBRATION, len(samples) // 2)
-    is_split = batch_range(signature.inputs, AxisRange(1, 1, 1)) == AxisRange(1, 1, 1)
-    shortest = {name: bounds.min for name, bounds in profile.items()} if signature.padding_mask else None
-    sides = [list(_batches(side, rows, shortest)) if is_split else side for side in (samples[:split], samples[split:])]
-    for feed in sides[1]:
+    split = min(_MOST_CALIBRATION_SAMPLES, len(samples) // 2)
+    calibration, checked = samples[:split], samples[split:]
+    if batch_range(signature.inputs) == ONE_ROW:
+        rows_each = 1
+        calibration = _batch(calibration, signature, profile)
+        checked = _batch(checked, signature, profile)
+    else:
+        # The model's batches cannot be taken apart, so each of these "samples" is a whole one.
+        rows_each = batch_size(signature, shapes_of(samples[0])) or 1
+    for feed in checked:
+        # This raises for a batch that no engine could run, before any is built.
         best_profile([profile], profile_shapes(feed, signature.inputs))
-    each = 1 if is_split else batch_size(signature, {name: array.shape for name, array in samples[0].items()}) or 1
-    digest = hashlib.sha256("".join(distinct).encode() + str(rows).encode()).hexdigest()
-    return Workload(sides[0], sides[1], (split * each, (len(samples) - split) * each), digest)
+    return Workload(
+        calibration=calibration,
+        checked=checked,
+        calibration_samples=split * rows_each,
+        checked_samples=(len(samples) - split) * rows_each,
+        is_generated=data is None,
+        digest=hashlib.sha256(f"{''.join(distinct)}{rows}".encode()).hexdigest(),
+    )
+
+
+def _generate(signature: Signature, profile: Profile) -> Iterator[Feed]:
+    rng = np.random.default_rng(0)
+    shapes = {name: bounds.opt for name, bounds in profile.items()}
+    for _ in range(_GENERATED_BATCHES):
+        yield generate(signature, shapes, rng)
 
 
 def _digest(sample: Feed) -> str:
-    return hashlib.sha256(
-        b"".join(str(array.shape).encode() + array.tobytes() for array in sample.values())
-    ).hexdigest()
+    digest = hashlib.sha256()
+    for array in sample.values():
+        digest.update(str(array.shape).encode())
+        digest.update(array.tobytes())
+    return digest.hexdigest()
 
 
-def _batches(samples: Sequence[Feed], rows: AxisRange, shortest: dict[str, tuple[int, ...]] | None) -> Iterator[Feed]:
-    """With a mask, each is padded to its longest row. Without one, only equal shapes share a batch."""
+def _batch(samples: Sequence[Feed], signature: Signature, profile: Profile) -> list[Feed]:
+    """Join samples into batches of the profile's opt size.
 
-    def shapes(sample: Feed) -> list[tuple[int, ...]]:
-        return [] if shortest else [array.shape for array in sample.values()]
+    With a padding mask, each batch is padded to its longest row. Without one, only equal shapes share a batch.
+    """
+    rows = engine_batch(signature, profile)
+    if signature.padding_mask:
+        groups = [list(samples)]
+        smallest = {name: bounds.min[1:] for name, bounds in profile.items()}
+    else:
+        groups = [list(alike) for _, alike in itertools.groupby(sorted(samples, key=_shapes), key=_shapes)]
+        smallest = dict.fromkeys(profile, ())
+    batches = []
+    for group in groups:
+        for chunk in chunks(group, rows.opt):
+            batches.append(fill_batch(_join(chunk, smallest), rows))
+    return batches
 
-    for _, alike in itertools.groupby(sorted(samples, key=shapes), shapes):
-        for group in chunks(alike, rows.opt):
-            feed = {}
-            for name in group[0]:
-                arrays = [sample[name] for sample in group]
-                widest = np.max(
-                    [*(each.shape for each in arrays), *([(1, *shortest[name][1:])] if shortest else [])], 0
-                )
-                feed[name] = np.concatenate([np.pad(a, [(0, n) for n in widest - a.shape]) for a in arrays])
-            yield fill_batch(feed, rows)
+
+def _shapes(sample: Feed) -> list[Shape]:
+    return [array.shape for array in sample.values()]
+
+
+def _join(samples: Sequence[Feed], smallest: dict[str, Shape]) -> Feed:
+    return {name: concatenate_padded([sample[name] for sample in samples], smallest[name]) for name in samples[0]}
 
 
 def save_feeds(folder: Path, feeds: Iterable[Feed]) -> None:
+    """Save each batch as a numbered .npz file."""
     for index, feed in enumerate(feeds):
         save_arrays(folder / f"{index:05}.npz", feed)
 
 
 def load_feeds(folder: Path) -> Iterator[Feed]:
+    """Yield the batches that `save_feeds` saved, in order."""
     for path in sorted(folder.glob("*.npz")):
         with np.load(path) as arrays:
             yield dict(arrays)
