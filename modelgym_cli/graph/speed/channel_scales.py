@@ -1,39 +1,82 @@
-"""Folds a scale or a shift for each channel, as a frozen batch normalization leaves, into the convolution before it."""
+"""Folds a scale or a shift for each channel, as a frozen batch normalization leaves, into the Conv before it.
+
+Before:  y = Conv(x, kernel, bias) * scale + shift
+After:   y = Conv(x, kernel * scale, bias * scale + shift)
+"""
+
+from dataclasses import dataclass
 
 import numpy as np
 import onnx_ir as ir
 
-from modelgym_cli.graph.editing import constant_array, input_at, inputs_of, lazy_tensor, op_of
-from modelgym_cli.graph.speed.context import RewriteContext
+from modelgym_cli.graph.editing import constant_array, input_at, inputs_of, lazy_tensor
+from modelgym_cli.graph.speed.context import PROTECTED, RewriteContext
+from modelgym_cli.graph.speed.patterns import match, op, tensor
 from modelgym_cli.tensors.feeds import Array
+
+_CONV = op("Conv")
+_OPERAND = tensor()
+_STEP = op(("Add", "Mul"), _CONV, _OPERAND, commutes=True)
+
+
+@dataclass(frozen=True, kw_only=True)
+class _ChannelStep:
+    """A Mul or an Add by one number for each of a Conv's output channels."""
+
+    node: ir.Node
+    numbers: Array
+    conv: ir.Node
+    kernel: ir.TensorProtocol
+    bias: Array
 
 
 def fold_channel_scales(context: RewriteContext) -> None:
+    """Fold every such Mul and Add that follows a Conv, one after another."""
     for conv in context.nodes("Conv"):
-        while (
-            (step := context.only_user(conv.outputs[0]))
-            and op_of(step) in ("Add", "Mul")
-            and _fold(context, conv, step)
-        ):
-            context.supersede(step.outputs[0], conv.outputs[0])
-            context.graph.remove(step, safe=True)
+        while step := _match_step(context, conv):
+            if reason := _skip_reason(context, step):
+                context.decline(reason)
+                break
+            _fold(context, step)
             context.applied += 1
 
 
-def _fold(context: RewriteContext, conv: ir.Node, step: ir.Node) -> bool:
-    kernel, operand = inputs_of(conv)[1].const_value, constant_array(step.inputs[step.inputs[0] is conv.outputs[0]])
-    if kernel is None or operand is None or kernel.dtype != ir.DataType.FLOAT or not context.may_change(conv, step):
-        return False
-    features, *rest = kernel.shape.numpy()
-    by_channel = (features, *[1] * (len(rest) - 1))
-    bias = np.zeros(features, np.float32) if input_at(conv, 2) is None else constant_array(conv.inputs[2])
-    if bias is None or operand.shape not in (by_channel, (1, *by_channel)):
-        return False
-    if step.op_type == "Mul":
-        factors: Array = operand.reshape(*by_channel, 1)
-        scaled = lazy_tensor(lambda: kernel.numpy() * factors, kernel.dtype, (features, *rest))
+def _match_step(context: RewriteContext, conv: ir.Node) -> _ChannelStep | None:
+    kernel = inputs_of(conv)[1].const_value
+    user = context.only_user(conv.outputs[0])
+    if kernel is None or user is None:
+        return None
+    found = match(_STEP, user.outputs[0])
+    numbers = None if found is None else constant_array(found[_OPERAND])
+    if numbers is None:
+        return None
+    out_channels, _, *window = kernel.shape.numpy()
+    per_channel = (out_channels,) + (1,) * len(window)
+    bias = np.zeros(out_channels, np.float32) if input_at(conv, 2) is None else constant_array(conv.inputs[2])
+    if bias is None or numbers.shape not in (per_channel, (1, *per_channel)):
+        return None
+    return _ChannelStep(node=user, numbers=numbers.ravel(), conv=conv, kernel=kernel, bias=bias)
+
+
+def _skip_reason(context: RewriteContext, step: _ChannelStep) -> str | None:
+    if not context.may_change(step.conv, step.node):
+        return PROTECTED
+    if step.kernel.dtype != ir.DataType.FLOAT:
+        return "the convolution's weights are not fp32"
+    return None
+
+
+def _fold(context: RewriteContext, step: _ChannelStep) -> None:
+    conv, kernel = step.conv, step.kernel
+    if step.node.op_type == "Mul":
+        shape = kernel.shape.numpy()
+        factors = step.numbers.reshape((-1,) + (1,) * (len(shape) - 1))
+        scaled = lazy_tensor(lambda: kernel.numpy() * factors, kernel.dtype, shape)
         conv.replace_input_with(1, context.editor.constant(f"{conv.name}.kernel", scaled))
+        bias = step.bias * step.numbers
+    else:
+        bias = step.bias + step.numbers
     conv.resize_inputs(3)
-    folded = bias * operand.ravel() if step.op_type == "Mul" else bias + operand.ravel()
-    conv.replace_input_with(2, context.editor.constant(f"{conv.name}.bias", folded))
-    return True
+    conv.replace_input_with(2, context.editor.constant(f"{conv.name}.bias", bias))
+    context.supersede(step.node.outputs[0], conv.outputs[0])
+    context.graph.remove(step.node, safe=True)

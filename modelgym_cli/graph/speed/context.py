@@ -1,7 +1,7 @@
-"""What every speed pass works with: shapes, edits that keep them current, and a tally.
+"""What every speed pass works with: shapes, edits that keep them current, and a record of what it did.
 
-A tensor keeps its name only while it holds the same values in the same order, since measured peaks
-and `verify --locate` go by name.
+A tensor keeps its name only while it holds the same values in the same order, since measured amax
+values and `verify --locate` go by name.
 """
 
 from collections import Counter
@@ -11,36 +11,63 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from modelgym_cli.graph.analysis.shape_inference import Sizes
-from modelgym_cli.graph.analysis.symbolic_sizes import Dims, Size
+from modelgym_cli.graph.analysis.shape_inference import SymbolicShapes
+from modelgym_cli.graph.analysis.symbolic_sizes import Dims, fixed_sizes
 from modelgym_cli.graph.editing import Editor, op_of, opset_of
 
-_INT64 = ir.DataType.INT64
 _ALLOW_ZERO_OPSET = 14
+# The reason that every pass gives where `may_change` is false.
 PROTECTED = "its nodes are kept as they are, for their precision"
 
 
 class RewriteContext:
-    """Covers the main graph. Passes go through it in order, so a helper node made once serves all later ones."""
+    """The main graph of a model, for one run of one pass.
 
-    def __init__(self, model: ir.Model, protected: Collection[str]) -> None:
-        self.model, self.graph = model, model.graph
-        self.editor, self.sizes = Editor(model), Sizes(model)
-        self.dims = self.sizes.dims
+    A pass goes through the graph in order, so a shape tensor that is made once serves all later nodes.
+    """
+
+    def __init__(self, model: ir.Model, protected: Collection[str] = ()) -> None:
+        self.model = model
+        self.graph = model.graph
+        self.editor = Editor(model)
+        self.shapes = SymbolicShapes(model)
         self.applied = 0
+        """In how many places the pass has rewritten the graph."""
         self.declined: Counter[str] = Counter()
+        """In how many places it has not, by reason."""
         self._protected = protected
         self._shape_tensors: dict[Dims, ir.Value] = {}
 
+    def decline(self, reason: str) -> None:
+        """Record that the pass found its pattern and left it. The reason follows "Not applied, since"."""
+        self.declined[reason] += 1
+
+    # Reading the graph
+
     def nodes(self, *ops: str) -> list[ir.Node]:
+        """Return the nodes that have any of these operators, in order."""
         return [node for node in self.graph if op_of(node) in ops]
 
+    def dims(self, value: ir.Value | None) -> Dims | None:
+        """Return a tensor's shape, or None if not even its rank is known."""
+        return self.shapes.dims(value)
+
+    def rank(self, value: ir.Value | None) -> int:
+        """Return a tensor's rank, or 0 if it is not known."""
+        return len(self.dims(value) or ())
+
     def may_change(self, *nodes: ir.Node) -> bool:
+        """Return whether all these nodes are in the main graph, and none is protected."""
         return all(node.graph is self.graph and node.name not in self._protected for node in nodes)
 
     def only_user(self, value: ir.Value) -> ir.Node | None:
+        """Return the node that reads a tensor, if it is in the main graph and nothing else needs the tensor."""
         users = value.consumers()
-        return users[0] if len(users) == 1 and not value.is_graph_output() and users[0].graph is self.graph else None
+        if len(users) != 1 or value.is_graph_output() or users[0].graph is not self.graph:
+            return None
+        return users[0]
+
+    # Adding to it
 
     def add(
         self,
@@ -51,56 +78,78 @@ class RewriteContext:
         attributes: Mapping[str, Any] | None = None,
         dtype: ir.DataType | None = None,
     ) -> ir.Value:
-        """A new node just before `anchor`. Its type is its first input's unless given."""
+        """Add a node just before `anchor`, and return its output, which is named after `stem`.
+
+        The output has the first input's type unless `dtype` is given.
+        """
         assert inputs[0] is not None
         node = self.editor.node(op, inputs, stem, dtype or inputs[0].dtype, attributes)
         anchor.prepend(node)
-        self.sizes.visit(node)
+        self.shapes.infer(node)
         return node.outputs[0]
 
     def integers(self, stem: str, values: int | Sequence[int]) -> ir.Value:
+        """Add an int64 constant."""
         return self.editor.constant(stem, np.array(values, np.int64))
 
     def reshape(self, anchor: ir.Node, value: ir.Value, dims: Dims, stem: str) -> ir.Value:
-        """To `dims`, whose sizes must be those of tensors before `anchor`, or -1."""
+        """Add a Reshape to `dims` just before `anchor`. One size may be -1."""
+        # Without allowzero, a size that is 0 in a run would be copied from the input.
         is_literal = -1 not in dims and opset_of(self.model) >= _ALLOW_ZERO_OPSET
         shape = self.shape_tensor(anchor, dims)
         return self.add(anchor, "Reshape", [value, shape], stem, {"allowzero": 1} if is_literal else None)
 
     def shape_tensor(self, anchor: ir.Node, dims: Dims) -> ir.Value:
+        """Return a tensor that holds `dims`. Each symbolic size must be that of a tensor before `anchor`."""
         if dims not in self._shape_tensors:
             self._shape_tensors[dims] = self._make_shape_tensor(anchor, dims)
         return self._shape_tensors[dims]
 
-    def _make_shape_tensor(self, anchor: ir.Node, dims: Sequence[Size]) -> ir.Value:
-        fixed = [size for size in dims if isinstance(size, int)]
-        if len(fixed) == len(dims):
+    def _make_shape_tensor(self, anchor: ir.Node, dims: Dims) -> ir.Value:
+        if (fixed := fixed_sizes(dims)) is not None:
             return self.integers("shape", fixed)
         if len(dims) > 1:
-            return self.add(anchor, "Concat", [self.shape_tensor(anchor, (s,)) for s in dims], "shape", {"axis": 0})
-        carrier, axis = self.sizes.carriers[dims[0]]
-        whole = self.add(anchor, "Shape", [carrier], f"{carrier.name}.shape", dtype=_INT64)
-        return self.add(anchor, "Gather", [whole, self.integers("axis", [axis])], "size")
+            sizes = [self.shape_tensor(anchor, (size,)) for size in dims]
+            return self.add(anchor, "Concat", sizes, "shape", {"axis": 0})
+        origin, axis = self.shapes.origins[dims[0]]
+        shape = self.add(anchor, "Shape", [origin], f"{origin.name}.shape", dtype=ir.DataType.INT64)
+        return self.add(anchor, "Gather", [shape, self.integers("axis", [axis])], "size")
+
+    # Replacing and renaming
 
     def replace(self, old: ir.Value, new: ir.Value) -> None:
-        """Give `old`'s readers an equal tensor. An output of the graph keeps its name."""
+        """Give `old`'s readers an equal tensor, which keeps its own name. So does an output of the graph."""
         if old.is_graph_output():
-            producer = old.producer()
-            assert producer is not None
-            new = self.add(producer, "Identity", [new], f"{old.name}.replaced")
-            new.shape, old.name, new.name = old.shape, new.name, old.name
-        old.replace_all_uses_with(new, replace_graph_outputs=True)
+            self.supersede(old, self.add(producer_of(old), "Identity", [new], f"{old.name}.replaced"))
+        else:
+            old.replace_all_uses_with(new)
 
     def supersede(self, old: ir.Value, new: ir.Value) -> None:
-        """As `replace`, for a tensor made to take its place, which takes its name too."""
-        new.shape, old.name, new.name = old.shape, new.name, old.name
+        """Give `old`'s readers a tensor that was made to take its place, and that takes its name too."""
+        new.shape = old.shape
+        old.name, new.name = new.name, old.name
         old.replace_all_uses_with(new, replace_graph_outputs=True)
 
     def rename(self, value: ir.Value, suffix: str) -> None:
+        """Give a new name to a tensor whose values have changed."""
         value.name = self.editor.fresh(f"{value.name}.{suffix}")
 
-    def take_name(self, old: ir.Node, value: ir.Value) -> ir.Value:
+    def take_node_name(self, old: ir.Node, value: ir.Value) -> None:
         """Name the node that makes `value` after the one it replaces, which is how users know it."""
-        if (new := value.producer()) is not None:
-            new.name, old.name = old.name, new.name
-        return value
+        new = producer_of(value)
+        new.name, old.name = old.name, new.name
+
+
+def producer_of(value: ir.Value) -> ir.Node:
+    """Return the node that makes a tensor which is known to be neither an input nor a constant."""
+    producer = value.producer()
+    assert producer is not None
+    return producer
+
+
+def change_operator(node: ir.Node, op: str, inputs: Sequence[ir.Value]) -> None:
+    """Turn a node into another operator in place, so that it and its output keep their names."""
+    node.op_type = op
+    node.resize_inputs(len(inputs))
+    for index, value in enumerate(inputs):
+        node.replace_input_with(index, value)

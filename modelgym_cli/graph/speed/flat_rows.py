@@ -1,68 +1,137 @@
-"""Keeps activations as [batch * sequence, hidden] between attention blocks, where TensorRT then copies less."""
+"""Keeps activations as [batch * sequence, hidden] between attention blocks, where TensorRT then copies less.
+
+Before:  y = Gelu(MatMul(x, weight) + bias)
+After:   y = Reshape(Gelu(MatMul(Reshape(x, [-1, hidden]), weight) + bias), [batch, sequence, width])
+
+A flat stretch starts at a linear layer, and goes on through every row-wise node that follows.
+"""
+
+from collections.abc import Mapping
 
 import onnx_ir as ir
 
-from modelgym_cli.graph.analysis.symbolic_sizes import Dims
+from modelgym_cli.graph.analysis.shape_inference import ELEMENTWISE
+from modelgym_cli.graph.analysis.symbolic_sizes import Dims, Size
 from modelgym_cli.graph.editing import inputs_of, op_of
-from modelgym_cli.graph.speed.context import RewriteContext
-from modelgym_cli.graph.speed.rowwise import ALONG_AXIS, REDUCTIONS, row_inputs
+from modelgym_cli.graph.speed.context import PROTECTED, RewriteContext, producer_of
+from modelgym_cli.graph.speed.rowwise import DEFAULT_AXES, REDUCTIONS, row_inputs
+
+# For a tensor of the graph, a 2-D one with the same rows.
+_FlatTensors = dict[ir.Value, ir.Value]
 
 
 def flatten_rows(context: RewriteContext) -> None:
-    flat: dict[ir.Value, ir.Value] = {}
+    """Run linear layers, and the row-wise nodes after them, on 2-D tensors. Only the layers are counted."""
+    flat: _FlatTensors = {}
     for node in list(context.graph):
-        if op_of(node) == "Reshape" and context.may_change(node):
-            before, after = context.dims(node.inputs[0]), context.dims(node.outputs[0])
-            if before and after and len(before) == 2 and before[-1] == after[-1]:
-                flat[node.outputs[0]] = inputs_of(node)[0]
-        slots = row_inputs(context, node) or ()
-        rows = {slot: value for slot in slots if (value := node.inputs[slot]) is not None}
-        if not rows or (op_of(node) != "MatMul" and flat.keys().isdisjoint(rows.values())):
-            continue
-        shapes = [dims for value in [*rows.values(), *node.outputs] if (dims := context.dims(value))]
-        if len(shapes) < len(rows) + len(node.outputs) or not all(isinstance(d[-1], int) and d[-1] for d in shapes):
-            continue
-        for value, dims in zip(rows.values(), shapes, strict=False):
-            if value not in flat:
-                flat[value] = context.reshape(node, value, (-1, dims[-1]), f"{value.name}.rows")
-        stated = [value.shape for value in node.outputs]
-        _regroup(context, node, {slot: flat[value] for slot, value in rows.items()})
-        for value, dims, shape in zip(node.outputs, shapes[len(rows) :], stated, strict=True):
-            flat[_restored(context, node, value, dims, shape)] = value
-        context.applied += op_of(node) == "MatMul"
+        if _unflattens(context, node):
+            flat[node.outputs[0]] = inputs_of(node)[0]
+        elif _meets_uncertain_rows(context, node, flat):
+            context.decline("two tensors are not known to have the same rows")
+        elif rows := _match_rows(context, node, flat):
+            is_layer = op_of(node) == "MatMul"
+            if context.may_change(node):
+                _flatten(context, node, rows, flat)
+                if is_layer:
+                    context.applied += 1
+            elif is_layer:
+                context.decline(PROTECTED)
 
 
-def _restored(context: RewriteContext, node: ir.Node, value: ir.Value, dims: Dims, stated: ir.Shape | None) -> ir.Value:
-    """Its readers get the shape they had. Those that are flattened in turn leave this unused."""
-    restored = context.reshape(node, value, dims, f"{value.name}.unflattened")
-    reshape = restored.producer()
-    assert reshape is not None
-    context.graph.remove(reshape)
-    node.append(reshape)
-    restored.shape = stated
-    if value.is_graph_output():
-        restored.name, value.name = value.name, restored.name
-    value.replace_all_uses_with(restored, replace_graph_outputs=True)
-    reshape.replace_input_with(0, value)
-    return restored
+def _unflattens(context: RewriteContext, node: ir.Node) -> bool:
+    """Return whether a node is a Reshape that only regroups the rows of a 2-D tensor."""
+    if op_of(node) != "Reshape" or not context.may_change(node):
+        return False
+    before, after = context.dims(node.inputs[0]), context.dims(node.outputs[0])
+    if not before or not after:
+        return False
+    return len(before) == 2 and before[-1] == after[-1]
 
 
-def _regroup(context: RewriteContext, node: ir.Node, rows: dict[int, ir.Value]) -> None:
-    """Run a row-wise node on these inputs, which have another rank than the ones it had."""
+def _match_rows(context: RewriteContext, node: ir.Node, flat: _FlatTensors) -> dict[int, ir.Value]:
+    """Return the inputs to flatten, by index, if the node starts a flat stretch or continues one."""
+    indices = row_inputs(context, node)
+    rows = {index: value for index, value in enumerate(node.inputs) if index in indices and value is not None}
+    if op_of(node) != "MatMul" and not any(value in flat for value in rows.values()):
+        return {}
+    if not all(_row_width(context, value) for value in [*rows.values(), *node.outputs]):
+        return {}
+    return rows
+
+
+def _row_width(context: RewriteContext, value: ir.Value) -> int:
+    """Return the size of a tensor's last axis, or 0 unless it is fixed."""
+    dims = context.dims(value)
+    return dims[-1] if dims and isinstance(dims[-1], int) else 0
+
+
+def _meets_uncertain_rows(context: RewriteContext, node: ir.Node, flat: _FlatTensors) -> bool:
+    """Return whether a flat stretch has to end at this node only because too little is known of a shape."""
+    if op_of(node) not in ELEMENTWISE:
+        return False
+    activations = [value for value in inputs_of(node) if value.const_value is None]
+    flattened = next((value for value in activations if value in flat), None)
+    dims = context.dims(flattened)
+    if dims is None or len(dims) < 3:
+        return False
+    return any(_may_differ_in_rows(dims, context.dims(value)) for value in activations)
+
+
+def _may_differ_in_rows(dims: Dims, other: Dims | None) -> bool:
+    """Return whether only a run can show if two shapes have the same rows. A plain broadcast does not count."""
+    if other is None:
+        return True
+    if len(other) != len(dims):
+        return False
+    differing: set[Size] = set()
+    for size, other_size in zip(dims[:-1], other[:-1], strict=True):
+        if size != other_size:
+            differing |= {size, other_size}
+    return bool(differing) and 1 not in differing
+
+
+def _flatten(context: RewriteContext, node: ir.Node, rows: Mapping[int, ir.Value], flat: _FlatTensors) -> None:
+    for value in rows.values():
+        if value not in flat:
+            flat[value] = context.reshape(node, value, (-1, _row_width(context, value)), f"{value.name}.rows")
+    old_dims = {value: context.dims(value) or () for value in node.outputs}
+    _adapt_to_two_axes(context, node)
+    for index, value in rows.items():
+        node.replace_input_with(index, flat[value])
+    context.shapes.infer(node)
+    for value, dims in old_dims.items():
+        flat[_unflatten_for_readers(context, node, value, dims)] = value
+
+
+def _adapt_to_two_axes(context: RewriteContext, node: ir.Node) -> None:
+    """Rewrite the constants and the axes of a node that depend on the rank of its inputs."""
     op = op_of(node)
+    if op == "MatMul":
+        return
     for index, value in enumerate(node.inputs):
-        if index in rows:
-            node.replace_input_with(index, rows[index])
-        elif (
-            op != "MatMul" and value is not None and (tensor := value.const_value) is not None and len(tensor.shape) > 1
-        ):
-            node.replace_input_with(index, context.editor.constant(f"{value.name}.row", tensor.numpy().ravel()))
-    if op in ALONG_AXIS:
+        if value is not None and value.const_value is not None and context.rank(value) > 1:
+            row = value.const_value.numpy().ravel()
+            node.replace_input_with(index, context.editor.constant(f"{value.name}.row", row))
+    if op in DEFAULT_AXES:
         node.attributes["axis"] = ir.AttrInt64("axis", -1)
     elif op in REDUCTIONS and "axes" in node.attributes:
         node.attributes["axes"] = ir.AttrInt64s("axes", [-1])
     elif op in REDUCTIONS:
         node.replace_input_with(1, context.integers("last_axis", [-1]))
-    for value in node.outputs:
-        value.shape = None
-    context.sizes.visit(node)
+
+
+def _unflatten_for_readers(context: RewriteContext, node: ir.Node, output: ir.Value, dims: Dims) -> ir.Value:
+    """Give an output's readers the shape that they had. Those that are flattened in turn leave the Reshape unused."""
+    restored = context.reshape(node, output, dims, f"{output.name}.unflattened")
+    # It was added before the node, with the nodes that compute its shape, and belongs after it.
+    reshape = producer_of(restored)
+    context.graph.remove(reshape)
+    node.append(reshape)
+    restored.shape = output.shape
+    output.shape = None
+    if output.is_graph_output():
+        restored.name, output.name = output.name, restored.name
+    output.replace_all_uses_with(restored, replace_graph_outputs=True)
+    # The Reshape was one of those readers.
+    reshape.replace_input_with(0, output)
+    return restored

@@ -1,22 +1,29 @@
-"""Turns a written-out GELU into the operator, which TensorRT computes inside the product before it.
+"""Turns a written-out GELU into the operator, which TensorRT computes inside the MatMul before it.
 
-Exporters order its factors in many ways, so it is told by its curve and not by its nodes.
+Before:  y = x * 0.5 * (1 + Erf(x / sqrt(2)))      or the tanh approximation
+After:   y = Gelu(x)                               with the same approximation
+
+Exporters order its factors in many ways, so it is recognized by its curve and not by its nodes: every
+chain of arithmetic on one tensor is evaluated on sample points, and compared with GELU.
 """
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
 
 import numpy as np
 import onnx_ir as ir
 
 from modelgym_cli.graph.editing import constant_scalar, inputs_of, op_of, opset_of
-from modelgym_cli.graph.speed.context import RewriteContext
+from modelgym_cli.graph.speed.context import PROTECTED, RewriteContext, change_operator
 from modelgym_cli.tensors.feeds import Array
 
 GELU_OPSET = 20
+_MAX_NODES = 10
+
 _erf = np.vectorize(math.erf)
-# All smooth, so a chain of them that follows the curve on these points follows it between them.
-_STEPS: dict[str, Callable[..., Array]] = {
+# All are smooth, so a chain of them that follows the curve on the sample points follows it between them.
+_FUNCTIONS: dict[str, Callable[..., Array]] = {
     "Add": np.add,
     "Div": np.divide,
     "Erf": _erf,
@@ -25,48 +32,93 @@ _STEPS: dict[str, Callable[..., Array]] = {
     "Tanh": np.tanh,
 }
 _X = np.array([*np.linspace(-6, 6, 97), -1e3, -30, 30, 1e3])
-_CURVES = {
+# By the operator's `approximate` attribute.
+_GELU_OF_X = {
     "none": _X / 2 * (1 + _erf(_X / math.sqrt(2))),
     "tanh": _X / 2 * (1 + np.tanh(math.sqrt(2 / math.pi) * (_X + 0.044715 * _X**3))),
 }
-_MOST_STEPS = 10
 
 
-def find_gelus(graph: ir.Graph) -> Iterator[tuple[ir.Value, list[ir.Node], str]]:
-    """Each one's input, its nodes with the last one last, and its approximation."""
-    curves: dict[ir.Value, tuple[ir.Value, Array, list[ir.Node]]] = {}
-    for node in list(graph):
-        if op_of(node) not in _STEPS:
-            continue
-        inputs = inputs_of(node)
-        tensors = [curves.get(value, (value, _X, [])) for value in inputs if _scalar(value) is None]
-        nodes = list(dict.fromkeys([*(each for _, _, steps in tensors for each in steps), node]))
-        if len({start for start, _, _ in tensors}) != 1 or len(nodes) > _MOST_STEPS:
-            continue
-        points = iter(values for _, values, _ in tensors)
-        with np.errstate(all="ignore"):
-            values = _STEPS[node.op_type](*(next(points) if (n := _scalar(v)) is None else n for v in inputs))
-        curves[node.outputs[0]] = tensors[0][0], values, nodes
-        form = "tanh" if any(each.op_type == "Tanh" for each in nodes) else "none"
-        # A file in fp16 has rounded the constants.
-        closeness = 1e-3 if node.outputs[0].dtype == ir.DataType.FLOAT16 else 1e-6
-        if np.allclose(values, _CURVES[form], rtol=closeness, atol=closeness):
-            del curves[node.outputs[0]]
-            yield tensors[0][0], nodes, form
+@dataclass(frozen=True, kw_only=True)
+class Curve:
+    """An elementwise function of one tensor."""
 
+    x: ir.Value
+    nodes: tuple[ir.Node, ...]
+    """The nodes that compute it. The last one gives the result."""
+    samples: Array
+    """Its values at the sample points."""
 
-def _scalar(value: ir.Value) -> float | None:
-    return constant_scalar(value) if value.const_value is not None and len(value.const_value.shape) < 2 else None
+    @property
+    def approximation(self) -> str:
+        """Which form of GELU it would be."""
+        return "tanh" if any(node.op_type == "Tanh" for node in self.nodes) else "none"
 
 
 def fuse_gelus(context: RewriteContext) -> None:
-    for start, nodes, form in find_gelus(context.graph):
-        last = nodes[-1]
-        if opset_of(context.model) < GELU_OPSET:
-            context.declined[f"the graph cannot be raised to opset {GELU_OPSET}"] += 1
-        elif context.may_change(*nodes) and context.dims(start) != ():
-            last.op_type = "Gelu"
-            last.resize_inputs(1)
-            last.replace_input_with(0, start)
-            last.attributes["approximate"] = ir.AttrString("approximate", form)
-            context.applied += 1
+    """Turn the last node of each GELU into the operator, which leaves the others unused."""
+    for gelu in find_gelus(context.graph):
+        if reason := _skip_reason(context, gelu):
+            context.decline(reason)
+            continue
+        last = gelu.nodes[-1]
+        change_operator(last, "Gelu", [gelu.x])
+        last.attributes["approximate"] = ir.AttrString("approximate", gelu.approximation)
+        context.applied += 1
+
+
+def _skip_reason(context: RewriteContext, gelu: Curve) -> str | None:
+    if opset_of(context.model) < GELU_OPSET:
+        return f"the graph cannot be raised to opset {GELU_OPSET}"
+    if not context.may_change(*gelu.nodes):
+        return PROTECTED
+    if context.dims(gelu.x) == ():
+        return "its input is a scalar"
+    return None
+
+
+def find_gelus(graph: ir.Graph) -> Iterator[Curve]:
+    """Yield each written-out GELU, in order."""
+    curves: dict[ir.Value, Curve] = {}
+    for node in list(graph):
+        curve = _curve_of(node, curves)
+        if curve is None:
+            continue
+        if _is_gelu(curve):
+            yield curve
+        else:
+            curves[node.outputs[0]] = curve
+
+
+def _curve_of(node: ir.Node, curves: Mapping[ir.Value, Curve]) -> Curve | None:
+    """Evaluate a node whose inputs are numbers, and functions of one and the same tensor."""
+    if op_of(node) not in _FUNCTIONS:
+        return None
+    arguments: list[Array | float] = []
+    sources: set[ir.Value] = set()
+    earlier: list[ir.Node] = []
+    for value in inputs_of(node):
+        if (number := _number(value)) is not None:
+            arguments.append(number)
+            continue
+        curve = curves.get(value) or Curve(x=value, nodes=(), samples=_X)
+        arguments.append(curve.samples)
+        sources.add(curve.x)
+        earlier += curve.nodes
+    nodes = (*dict.fromkeys(earlier), node)
+    if len(sources) != 1 or len(nodes) > _MAX_NODES:
+        return None
+    with np.errstate(all="ignore"):
+        return Curve(x=sources.pop(), nodes=nodes, samples=_FUNCTIONS[node.op_type](*arguments))
+
+
+def _number(value: ir.Value) -> float | None:
+    if value.const_value is None or len(value.const_value.shape) > 1:
+        return None
+    return constant_scalar(value)
+
+
+def _is_gelu(curve: Curve) -> bool:
+    # A file in fp16 has rounded the constants.
+    tolerance = 1e-3 if curve.nodes[-1].outputs[0].dtype == ir.DataType.FLOAT16 else 1e-6
+    return bool(np.allclose(curve.samples, _GELU_OF_X[curve.approximation], rtol=tolerance, atol=tolerance))

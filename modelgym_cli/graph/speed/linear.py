@@ -1,4 +1,4 @@
-"""A constant matrix applied to a tensor's last axis, whether the file writes it as MatMul or as Gemm."""
+"""A linear layer, `x @ weight + bias` with constant weights, whether the file writes it as MatMul or as Gemm."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -11,46 +11,66 @@ from modelgym_cli.graph.speed.context import RewriteContext
 from modelgym_cli.tensors.feeds import Array
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Linear:
-    """What a node held when it was read. Later edits to the node do not change it."""
+    """The weights that a node had when it was read. Later edits to the node do not change them."""
 
     node: ir.Node
     weight: ir.TensorProtocol
     bias: ir.TensorProtocol | None
     is_transposed: bool
+    """Whether the weight is stored as [out_features, in_features]."""
 
     @property
-    def depth(self) -> int:
-        return self.weight.shape.numpy()[self.is_transposed]
+    def in_features(self) -> int:
+        """The size of the input's last axis."""
+        rows, columns = self.weight.shape.numpy()
+        return columns if self.is_transposed else rows
 
     @property
-    def width(self) -> int:
-        return self.weight.shape.numpy()[not self.is_transposed]
+    def out_features(self) -> int:
+        """The size of the output's last axis."""
+        rows, columns = self.weight.shape.numpy()
+        return rows if self.is_transposed else columns
 
-    def matrix(self) -> Array:
-        """[depth, width]"""
+    def read_weight(self) -> Array:
+        """Load the weight as [in_features, out_features]."""
         array: Array = self.weight.numpy()
         return array.T if self.is_transposed else array
 
-    def offsets(self) -> Array:
-        return np.zeros(self.width, self.weight.dtype.numpy()) if self.bias is None else self.bias.numpy().ravel()
+    def read_bias(self) -> Array:
+        """Load the bias as [out_features]. A layer without one gives zeros."""
+        if self.bias is None:
+            return np.zeros(self.out_features, self.weight.dtype.numpy())
+        return self.bias.numpy().ravel()
 
 
 def as_linear(node: ir.Node | None) -> Linear | None:
-    if node is None or op_of(node) not in ("Gemm", "MatMul"):
+    """Read a node as a linear layer, if it is one."""
+    if node is None or op_of(node) not in ("Gemm", "MatMul") or _scales_or_transposes_input(node):
         return None
     data, weight = (value.const_value for value in inputs_of(node)[:2])
     if data is not None or weight is None or len(weight.shape) != 2 or not weight.dtype.is_floating_point():
         return None
-    attributes, bias = node.attributes, input_at(node, 2)
-    if attributes.get_int("transA", 0) or {attributes.get_float(name, 1.0) for name in ("alpha", "beta")} != {1}:
-        return None
-    linear = Linear(node, weight, None if bias is None else bias.const_value, bool(attributes.get_int("transB", 0)))
-    return linear if bias is None or is_row_of(bias, linear.width) else None
+    bias = input_at(node, 2)
+    linear = Linear(
+        node=node,
+        weight=weight,
+        bias=None if bias is None else bias.const_value,
+        is_transposed=bool(node.attributes.get_int("transB", 0)),
+    )
+    return linear if bias is None or is_bias_for(linear, bias) else None
 
 
-def is_row_of(value: ir.Value, width: int) -> bool:
+def _scales_or_transposes_input(node: ir.Node) -> bool:
+    attributes = node.attributes
+    is_scaled = attributes.get_float("alpha", 1.0) != 1 or attributes.get_float("beta", 1.0) != 1
+    return is_scaled or bool(attributes.get_int("transA", 0))
+
+
+def is_bias_for(linear: Linear, value: ir.Value) -> bool:
+    """Return whether a tensor is a constant with one number for each of the layer's outputs."""
+    width = linear.out_features
     return value.const_value is not None and value.const_value.shape.numpy() in ((width,), (1, width))
 
 
@@ -58,21 +78,31 @@ def set_weights(
     context: RewriteContext,
     linear: Linear,
     suffix: str,
-    width: int,
-    matrix: Callable[[], Array],
-    offsets: Callable[[], Array] | None,
+    *,
+    out_features: int,
+    make_weight: Callable[[], Array],
+    make_bias: Callable[[], Array] | None = None,
 ) -> None:
-    """Give the node new constants, since the old ones may be shared."""
+    """Give the layer's node new constants, since the old ones may be shared.
+
+    The two functions return what `read_weight` and `read_bias` would, and are not called until the values
+    are needed. Without `make_bias`, the node's bias is left alone. `suffix` goes into the constants' names.
+    """
+    node = linear.node
 
     def constant(role: str, make: Callable[[], Array], shape: Sequence[int]) -> ir.Value:
         return context.editor.constant(f"{node.name}.{suffix}.{role}", lazy_tensor(make, linear.weight.dtype, shape))
 
-    node = linear.node
     if linear.is_transposed:
-        node.replace_input_with(1, constant("weight", lambda: matrix().T, (width, linear.depth)))
+        node.replace_input_with(1, constant("weight", lambda: make_weight().T, (out_features, linear.in_features)))
     else:
-        node.replace_input_with(1, constant("weight", matrix, (linear.depth, width)))
-    if offsets is not None:
-        node.op_type = "Gemm"
-        node.resize_inputs(3)
-        node.replace_input_with(2, constant("bias", offsets, (width,)))
+        node.replace_input_with(1, constant("weight", make_weight, (linear.in_features, out_features)))
+    if make_bias is not None:
+        set_bias(node, constant("bias", make_bias, (out_features,)))
+
+
+def set_bias(node: ir.Node, bias: ir.Value) -> None:
+    """Give a Gemm this bias. A MatMul of two matrices becomes a Gemm."""
+    node.op_type = "Gemm"
+    node.resize_inputs(3)
+    node.replace_input_with(2, bias)

@@ -1,46 +1,58 @@
-"""Turns a convolution whose windows tile the image, as in a vision transformer, into one matrix product."""
+"""Turns a convolution whose windows tile the image, as in a vision transformer, into one Gemm.
 
-import onnx_ir as ir
+Before:  y = Conv(image, kernel[768, 3, 16, 16], bias), with strides of 16
+After:   patches = the image as [batch * rows * columns, 3 * 16 * 16]
+         y = Gemm(patches, kernel[768, 3 * 16 * 16], bias) as [batch, 768, rows, columns]
+"""
 
-from modelgym_cli.graph.editing import input_at, inputs_of, lazy_tensor
-from modelgym_cli.graph.speed.context import RewriteContext
-
-# Convolution kernels pad the channels to 8, which wastes most of the work on 3.
-_MOST_CHANNELS = 4
+from modelgym_cli.graph.editing import inputs_of, lazy_tensor
+from modelgym_cli.graph.speed.context import PROTECTED, RewriteContext
+from modelgym_cli.graph.speed.convolutions import DYNAMIC_IMAGE, ImageConv, as_image_conv, image_size
 
 
-def multiply_patches(context: RewriteContext) -> None:
+def embed_patches_with_gemm(context: RewriteContext) -> None:
+    """Rewrite each patch embedding on an image of a fixed size."""
     for node in context.nodes("Conv"):
-        image, weight = inputs_of(node)[:2]
-        dims, kernel, attributes = context.dims(image) or (), context.dims(weight) or (), node.attributes
-        sizes = [size for size in (*dims[1:], *kernel) if isinstance(size, int)]
-        if len(sizes) != 7 or weight.const_value is None or not context.may_change(node):
+        conv = as_image_conv(node)
+        if conv is None or not _is_patch_embedding(conv):
             continue
-        channels, height, width, features, _, tall, wide = sizes
-        is_plain = (
-            attributes.get_int("group", 1) == 1
-            and not any(attributes.get_ints("pads", ()))
-            and set(attributes.get_ints("dilations", (1,))) == {1}
-            and attributes.get_string("auto_pad", "NOTSET") in ("NOTSET", "VALID")
-        )
-        tiles = tuple(attributes.get_ints("strides", ())) == (tall, wide) and not (height % tall or width % wide)
-        if not is_plain or not tiles or channels > _MOST_CHANNELS or tall * wide == 1:
-            continue
-        rows, columns, depth, stem = height // tall, width // wide, channels * tall * wide, node.name or ""
-        cut = context.reshape(node, image, (-1, channels, rows, tall, columns, wide), f"{stem}.cut")
-        ordered = context.add(node, "Transpose", [cut], f"{stem}.ordered", {"perm": [0, 2, 4, 1, 3, 5]})
-        patches = context.reshape(node, ordered, (-1, depth), f"{stem}.patches")
-        matrix = context.editor.constant(f"{stem}.matrix", _as_matrix(weight.const_value, features, depth))
-        bias = [value] if (value := input_at(node, 2)) is not None else []
-        embedded = context.add(node, "Gemm", [patches, matrix, *bias], f"{stem}.embedded", {"transB": 1})
-        tokens = context.reshape(node, embedded, (-1, rows * columns, features), f"{stem}.tokens")
-        # These two cancel against the reshape and transpose that make tokens of the result.
-        planes = context.add(node, "Transpose", [tokens], f"{stem}.planes", {"perm": [0, 2, 1]})
-        shaped = context.reshape(node, planes, (-1, features, rows, columns), f"{stem}.convolved")
-        context.supersede(node.outputs[0], shaped)
-        context.take_name(node, embedded)
-        context.applied += 1
+        size = image_size(context, conv.image)
+        patch_height, patch_width = conv.window
+        if size is None:
+            context.decline(DYNAMIC_IMAGE)
+        elif size[0] % patch_height or size[1] % patch_width:
+            context.decline("the image size is not a multiple of the patch size")
+        elif not context.may_change(node):
+            context.decline(PROTECTED)
+        else:
+            _replace_with_gemm(context, conv, rows=size[0] // patch_height, columns=size[1] // patch_width)
+            context.applied += 1
 
 
-def _as_matrix(kernel: ir.TensorProtocol, features: int, depth: int) -> ir.TensorProtocol:
-    return lazy_tensor(lambda: kernel.numpy().reshape(features, depth), kernel.dtype, (features, depth))
+def _is_patch_embedding(conv: ImageConv) -> bool:
+    is_unpadded = conv.auto_pad in ("NOTSET", "VALID") and not any(conv.node.attributes.get_ints("pads", ()))
+    return is_unpadded and conv.strides == conv.window and conv.window != (1, 1)
+
+
+def _replace_with_gemm(context: RewriteContext, conv: ImageConv, rows: int, columns: int) -> None:
+    node, name, kernel = conv.node, conv.node.name or "", conv.kernel
+    patch_height, patch_width = conv.window
+    patch_size = conv.in_channels * patch_height * patch_width
+
+    tiles = (-1, conv.in_channels, rows, patch_height, columns, patch_width)
+    cut = context.reshape(node, conv.image, tiles, f"{name}.cut")
+    ordered = context.add(node, "Transpose", [cut], f"{name}.ordered", {"perm": [0, 2, 4, 1, 3, 5]})
+    patches = context.reshape(node, ordered, (-1, patch_size), f"{name}.patches")
+
+    shape = (conv.out_channels, patch_size)
+    matrix = lazy_tensor(lambda: kernel.numpy().reshape(shape), kernel.dtype, shape)
+    weight = context.editor.constant(f"{name}.matrix", matrix)
+    optional_bias = inputs_of(node)[2:]
+    embedded = context.add(node, "Gemm", [patches, weight, *optional_bias], f"{name}.embedded", {"transB": 1})
+    tokens = context.reshape(node, embedded, (-1, rows * columns, conv.out_channels), f"{name}.tokens")
+
+    # These two cancel against the reshape and transpose that make tokens of the Conv's result.
+    planes = context.add(node, "Transpose", [tokens], f"{name}.planes", {"perm": [0, 2, 1]})
+    convolved = context.reshape(node, planes, (-1, conv.out_channels, rows, columns), f"{name}.convolved")
+    context.supersede(node.outputs[0], convolved)
+    context.take_node_name(node, embedded)

@@ -1,8 +1,9 @@
-"""Runs the speed passes in an order in which each prepares the next."""
+"""Runs the speed passes, in an order in which each prepares the next."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Collection
 from contextlib import suppress
+from dataclasses import dataclass
 
 import onnx_ir as ir
 
@@ -22,75 +23,97 @@ from modelgym_cli.graph.speed.layer_norms import fuse_layer_norms
 from modelgym_cli.graph.speed.layout import simplify_layout
 from modelgym_cli.graph.speed.nan_guards import drop_nan_guards
 from modelgym_cli.graph.speed.narrow_masks import narrow_masks
-from modelgym_cli.graph.speed.norm_biases import hide_biases
-from modelgym_cli.graph.speed.one_token import find_picks, pick_token_early
-from modelgym_cli.graph.speed.patches import multiply_patches
+from modelgym_cli.graph.speed.norm_biases import hide_qkv_biases
+from modelgym_cli.graph.speed.one_token import find_token_picks, pick_token_early
+from modelgym_cli.graph.speed.patches import embed_patches_with_gemm
 from modelgym_cli.graph.speed.projections import merge_projections
-from modelgym_cli.graph.speed.scales import fold_scales
+from modelgym_cli.graph.speed.scales import fold_attention_scales
 from modelgym_cli.graph.speed.shape_reads import read_sizes_early
 from modelgym_cli.graph.speed.stems import fold_stem_pixels
 
-Passes = tuple[tuple[str, Callable[[RewriteContext], None]], ...]
 
-ANY_MODEL: Passes = (("channel-scales", fold_channel_scales), ("folded-stem", fold_stem_pixels))
-# Only transformers were measured to gain from these.
-TRANSFORMERS: Passes = (
-    ("shape-reads", read_sizes_early),
-    ("patch-embedding", multiply_patches),
-    ("layout", simplify_layout),
-    ("narrow-masks", narrow_masks),
-    ("nan-guards", drop_nan_guards),
-    ("gelu", fuse_gelus),
-    ("layer-norm", fuse_layer_norms),
-    ("one-token", pick_token_early),
-    ("flat-rows", flatten_rows),
-    ("layout", simplify_layout),
-    ("biases", fold_biases),
-    ("attention-scale", fold_scales),
-    ("merged-qkv", merge_projections),
-    ("qkv-bias", hide_biases),
-    ("aligned-widths", align_widths),
+@dataclass(frozen=True, kw_only=True)
+class SpeedPass:
+    """One step of the pipeline."""
+
+    name: str
+    """What reports and docs/rewrites.md call it."""
+    run: Callable[[RewriteContext], None]
+    float_only: bool = False
+    """Whether it changes the ranges or the kinds of layer that a calibration describes."""
+
+
+ANY_MODEL = (
+    SpeedPass(name="channel-scales", run=fold_channel_scales, float_only=True),
+    SpeedPass(name="folded-stem", run=fold_stem_pixels, float_only=True),
 )
-# These change the ranges and the kinds of product that a calibration describes.
-FLOAT_ONLY = (fold_channel_scales, fold_stem_pixels, multiply_patches, hide_biases)
+# Only transformers were measured to gain from these.
+TRANSFORMERS = (
+    SpeedPass(name="shape-reads", run=read_sizes_early),
+    SpeedPass(name="patch-embedding", run=embed_patches_with_gemm, float_only=True),
+    SpeedPass(name="layout", run=simplify_layout),
+    SpeedPass(name="narrow-masks", run=narrow_masks),
+    SpeedPass(name="nan-guards", run=drop_nan_guards),
+    SpeedPass(name="gelu", run=fuse_gelus),
+    SpeedPass(name="layer-norm", run=fuse_layer_norms),
+    SpeedPass(name="one-token", run=pick_token_early),
+    SpeedPass(name="flat-rows", run=flatten_rows),
+    # Again, for the reshapes that flat-rows adds.
+    SpeedPass(name="layout", run=simplify_layout),
+    SpeedPass(name="biases", run=fold_biases),
+    SpeedPass(name="attention-scale", run=fold_attention_scales),
+    SpeedPass(name="merged-qkv", run=merge_projections),
+    SpeedPass(name="qkv-bias", run=hide_qkv_biases, float_only=True),
+    SpeedPass(name="aligned-widths", run=align_widths),
+)
 
 
 def prepare(model: ir.Model) -> None:
-    """Comes before anything is measured, since changing the opset makes every node anew."""
-    has_gelus = any(find_gelus(model.graph)) and find_attention(model.graph)
-    if has_gelus and opset_of(model) < GELU_OPSET and not has_unknown_operators(model):
+    """Raise a transformer's opset, where that lets its GELUs be fused.
+
+    Call this before anything is measured, since changing the opset makes every node anew.
+    """
+    if opset_of(model) >= GELU_OPSET or has_unknown_operators(model):
+        return
+    if any(find_gelus(model.graph)) and find_attention(model.graph):
+        # If this fails, the gelu pass declines and says so.
         with suppress(OpsetError):
             convert_opset(model, GELU_OPSET)
             normalize(model)
 
 
-def nodes_on_one_token(model: ir.Model) -> set[str]:
-    """Those that `optimize` would leave almost no work. The model is not changed."""
-    if not find_attention(model.graph):
-        return set()
-    copy = model.clone()
-    for run in (read_sizes_early, simplify_layout):
-        run(RewriteContext(copy, ()))
-        remove_unused(copy)
-    return {node.name or "" for _, _, feeding in find_picks(RewriteContext(copy, ())) for node in feeding}
-
-
 def optimize(model: ir.Model, protected: Collection[str], is_quantized: bool) -> tuple[SpeedRewrite, ...]:
-    """`protected` names the nodes to leave as they are."""
-    passes = ANY_MODEL
+    """Run the passes on the model in place, and return a report on each one that found its pattern.
+
+    `protected` names the nodes to leave as they are. `is_quantized` leaves out the float-only passes.
+    """
+    passes: list[SpeedPass] = [*ANY_MODEL]
     if find_attention(model.graph):
         passes += TRANSFORMERS
         fold_weight_transposes(model)
     applied: Counter[str] = Counter()
-    declined: dict[str, Counter[str]] = {}
-    for name, run in passes:
-        if is_quantized and run in FLOAT_ONLY:
+    declined: defaultdict[str, Counter[str]] = defaultdict(Counter)
+    for speed_pass in passes:
+        if is_quantized and speed_pass.float_only:
             continue
         context = RewriteContext(model, protected)
-        run(context)
+        speed_pass.run(context)
         remove_unused(model)
-        applied[name] += context.applied
-        declined[name] = context.declined
-    return tuple(
-        SpeedRewrite(name, count, dict(declined[name])) for name, count in applied.items() if count or declined[name]
-    )
+        applied[speed_pass.name] += context.applied
+        declined[speed_pass.name] += context.declined
+    reports = [SpeedRewrite(name, count, dict(declined[name])) for name, count in applied.items()]
+    return tuple(report for report in reports if report.applied or report.declined)
+
+
+def nodes_on_one_token(model: ir.Model) -> set[str]:
+    """Return the names of the nodes that `optimize` would leave almost no MACs. The model is not changed."""
+    if not find_attention(model.graph):
+        return set()
+    copy = model.clone()
+    for run in (read_sizes_early, simplify_layout):
+        run(RewriteContext(copy))
+        remove_unused(copy)
+    names: set[str] = set()
+    for pick in find_token_picks(RewriteContext(copy)):
+        names.update(node.name or "" for node in pick.nodes)
+    return names

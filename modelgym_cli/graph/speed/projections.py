@@ -1,5 +1,10 @@
-"""Makes queries, keys and values with one product, and splits its result."""
+"""Makes queries, keys and values with one linear layer, and splits its result.
 
+Before:  q = Gemm(x, wq, bq);  k = Gemm(x, wk, bk);  v = Gemm(x, wv, bv)
+After:   q, k, v = Split(Gemm(x, [wq, wk, wv], [bq, bk, bv]))
+"""
+
+from collections import defaultdict
 from collections.abc import Sequence
 
 import numpy as np
@@ -8,36 +13,61 @@ import onnx_ir as ir
 from modelgym_cli.graph.analysis.weight_layers import CALIBRATION_NAME
 from modelgym_cli.graph.speed.context import PROTECTED, RewriteContext
 from modelgym_cli.graph.speed.linear import Linear, as_linear, set_weights
+from modelgym_cli.tensors.feeds import Array
 
 
 def merge_projections(context: RewriteContext) -> None:
-    groups: dict[object, list[Linear]] = {}
+    """Merge each group of exactly three linear layers that read the same 2-D tensor."""
+    for layers in _layers_by_input(context):
+        if len(layers) != 3:
+            continue
+        if not context.may_change(*(layer.node for layer in layers)):
+            context.decline(PROTECTED)
+            continue
+        _merge(context, layers)
+        context.applied += 1
+
+
+def _layers_by_input(context: RewriteContext) -> list[list[Linear]]:
+    groups: defaultdict[object, list[Linear]] = defaultdict(list)
     for node in context.nodes("Gemm", "MatMul"):
-        if (linear := as_linear(node)) and len(context.dims(node.inputs[0]) or ()) == 2:
-            groups.setdefault((node.inputs[0], node.meta.get(CALIBRATION_NAME)), []).append(linear)
-    for group in groups.values():
-        if len(group) == 3 and context.may_change(*(linear.node for linear in group)):
-            _merge(context, group)
-            context.applied += 1
-        elif len(group) == 3:
-            context.declined[PROTECTED] += 1
+        linear = as_linear(node)
+        if linear is not None and context.rank(node.inputs[0]) == 2:
+            # A merged layer has one input scale, so its parts must have been calibrated on the same tensor.
+            groups[node.inputs[0], node.meta.get(CALIBRATION_NAME)].append(linear)
+    return list(groups.values())
 
 
-def _merge(context: RewriteContext, group: Sequence[Linear]) -> None:
-    first, widths = group[0].node, [linear.width for linear in group]
-    results = [linear.node.outputs[0] for linear in group]
-    parts = [ir.Value(name=context.editor.fresh(f"{result.name}.merged"), type=result.type) for result in results]
-    for result, part in zip(results, parts, strict=True):
+def _merge(context: RewriteContext, layers: Sequence[Linear]) -> None:
+    """Make the first layer compute all the results, which leaves the others unused."""
+    first = layers[0].node
+    parts = []
+    for layer in layers:
+        result = layer.node.outputs[0]
+        part = ir.Value(name=context.editor.fresh(f"{result.name}.merged"), type=result.type)
         context.supersede(result, part)
-    results[0].shape = None
-    has_bias = any(linear.bias is not None for linear in group)
+        parts.append(part)
+    merged = first.outputs[0]
+    merged.shape = None
+    _concatenate_weights(context, layers)
+    widths = context.integers("widths", [layer.out_features for layer in layers])
+    name = context.editor.fresh(f"{first.name}/Split")
+    first.append(ir.node("Split", [merged, widths], {"axis": 1}, outputs=parts, name=name))
+
+
+def _concatenate_weights(context: RewriteContext, layers: Sequence[Linear]) -> None:
+    def make_weight() -> Array:
+        return np.concatenate([layer.read_weight() for layer in layers], axis=1)
+
+    def make_bias() -> Array:
+        return np.concatenate([layer.read_bias() for layer in layers])
+
+    has_bias = any(layer.bias is not None for layer in layers)
     set_weights(
         context,
-        group[0],
+        layers[0],
         "merged",
-        sum(widths),
-        lambda: np.concatenate([linear.matrix() for linear in group], axis=1),
-        (lambda: np.concatenate([linear.offsets() for linear in group])) if has_bias else None,
+        out_features=sum(layer.out_features for layer in layers),
+        make_weight=make_weight,
+        make_bias=make_bias if has_bias else None,
     )
-    inputs = [results[0], context.integers("widths", widths)]
-    first.append(ir.node("Split", inputs, {"axis": 1}, outputs=parts, name=context.editor.fresh(f"{first.name}/Split")))

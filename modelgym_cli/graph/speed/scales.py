@@ -1,111 +1,200 @@
-"""Folds attention's scale into the weights of its queries."""
+"""Folds attention's scale into the weights of its queries.
+
+Before:  q = Gemm(x, weight, bias);                  scores = MatMul(q, k) * scale
+After:   q = Gemm(x, weight * scale, bias * scale);  scores = MatMul(q, k)
+
+The scale may be spread over the queries, the keys and the scores, with reshapes and transposes between.
+"""
 
 import math
+from dataclasses import dataclass
 
 import numpy as np
 import onnx_ir as ir
 
 from modelgym_cli.graph.analysis.attention import find_attention
+from modelgym_cli.graph.analysis.symbolic_sizes import fixed_sizes
 from modelgym_cli.graph.editing import constant_scalar, inputs_of, op_of
 from modelgym_cli.graph.speed.context import PROTECTED, RewriteContext
 from modelgym_cli.graph.speed.linear import Linear, as_linear, set_weights
 
-_MOVES = ("Reshape", "Transpose")
-# A factor far from 1 could push the weights out of fp16's range.
-_FACTORS = (2.0**-7, 2.0**2)
+_LAYOUT_OPS = ("Reshape", "Transpose")
+# The inputs that can be the scaled tensor. The other one is the number.
+_SCALED_INPUTS = {"Mul": (0, 1), "Div": (0,)}
+# A scale far from 1 could push the weights out of fp16's range.
+_MIN_SCALE = 2.0**-7
+_MAX_SCALE = 2.0**2
 
 
-def fold_scales(context: RewriteContext) -> None:
+@dataclass(frozen=True, kw_only=True)
+class _Scaling:
+    """A Mul or a Div of a tensor by one number."""
+
+    node: ir.Node
+    index: int
+    """Which of the node's inputs is the tensor."""
+    factor: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class _ScaledScores:
+    """The MatMul of queries and keys, and the scalings around it."""
+
+    matmul: ir.Node
+    queries: ir.Value
+    """The queries before any scaling or change of layout."""
+    before: list[ir.Node]
+    """The scalings and changes of layout of the queries and the keys."""
+    after: list[ir.Node]
+    """The scalings of the scores."""
+    scalings: list[_Scaling]
+
+    @property
+    def scale(self) -> float:
+        return math.prod(scaling.factor for scaling in self.scalings)
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Projection:
+    """The columns of a linear layer that make the queries."""
+
+    linear: Linear
+    columns: slice
+    tensors: list[ir.Value]
+    """The queries, and the layer's whole output if they are split from it."""
+
+
+def fold_attention_scales(context: RewriteContext) -> None:
+    """Fold the scale of each attention block whose queries come straight from a linear layer."""
     for attention in find_attention(context.graph):
-        queries, keys = (_path_to(context, value) for value in inputs_of(attention.scores))
-        after, last = [], attention.scores
-        while (user := context.only_user(last.outputs[0])) is not None and _scaling(context, user):
-            after.append(last := user)
-        factors = {node: found for node in [*queries, *keys, *after] if (found := _scaling(context, node))}
-        if not factors:
+        scores = _match_scaled_scores(context, attention.scores)
+        if not scores.scalings:
             continue
-        start = _scaled_input(context, queries[-1]) if queries else inputs_of(attention.scores)[0]
-        projection = _projection(context, start)
-        total = math.prod(factor for _, factor in factors.values())
+        projection = _find_projection(context, scores.queries)
         if projection is None:
-            context.declined["the queries do not come straight from a product with constant weights"] += 1
-        elif not context.may_change(projection[0].node, attention.scores, *queries, *keys, *after):
-            context.declined[PROTECTED] += 1
-        elif not _FACTORS[0] <= total <= _FACTORS[1]:
-            context.declined["the scale is too far from 1 to store in the weights"] += 1
+            context.decline("the queries do not come straight from a layer with constant weights")
+        elif not context.may_change(projection.linear.node, scores.matmul, *scores.before, *scores.after):
+            context.decline(PROTECTED)
+        elif not _MIN_SCALE <= scores.scale <= _MAX_SCALE:
+            context.decline("the scale is too far from 1 to store in the weights")
         else:
-            linear, columns, between = projection
-            _scale_columns(context, linear, columns, total)
-            for value in [
-                *between,
-                *(node.outputs[0] for node in [*queries, *keys, *[attention.scores] * bool(after)]),
-            ]:
-                context.rename(value, "scaled")
-            for node, (slot, _) in factors.items():
-                context.replace(node.outputs[0], inputs_of(node)[slot])
+            _scale_weights(context, projection, scores.scale)
+            _remove_scalings(context, projection, scores)
             context.applied += 1
 
 
-def _scaling(context: RewriteContext, node: ir.Node) -> tuple[int, float] | None:
-    """For a tensor times or over one number: the tensor's position, and the factor."""
-    for slot in {"Mul": (0, 1), "Div": (0,)}.get(op_of(node), ()):
-        number, dims = _number(context, inputs_of(node)[1 - slot]), context.dims(node.inputs[slot])
-        if number and dims is not None and dims == context.dims(node.outputs[0]):
-            return slot, number if node.op_type == "Mul" else 1 / number
-    return None
+def _match_scaled_scores(context: RewriteContext, matmul: ir.Node) -> _ScaledScores:
+    left, right = inputs_of(matmul)
+    queries, query_steps = _trace_back(context, left)
+    _, key_steps = _trace_back(context, right)
+    before = query_steps + key_steps
+    after = []
+    user = context.only_user(matmul.outputs[0])
+    while user is not None and _as_scaling(context, user):
+        after.append(user)
+        user = context.only_user(user.outputs[0])
+    scalings = [scaling for node in before + after if (scaling := _as_scaling(context, node))]
+    return _ScaledScores(matmul=matmul, queries=queries, before=before, after=after, scalings=scalings)
 
 
-def _number(context: RewriteContext, value: ir.Value) -> float | None:
-    """PyTorch's older exporter works the scale out from the queries' shape."""
-    node, whole = value.producer(), context.sizes.integers(value)
-    if node is None or whole is not None:
-        return whole[0] if whole and len(whole) == 1 else constant_scalar(value)
-    op = op_of(node)
-    if op not in ("Cast", "Div", "Sqrt") or value.dtype is None or not value.dtype.is_floating_point():
-        return None
-    numbers = [number for each in inputs_of(node) if (number := _number(context, each)) and number > 0]
-    if len(numbers) < len(node.inputs):
-        return None
-    return numbers[0] / numbers[1] if op == "Div" else math.sqrt(numbers[0]) if op == "Sqrt" else numbers[0]
-
-
-def _scaled_input(context: RewriteContext, node: ir.Node) -> ir.Value:
-    return inputs_of(node)[(_scaling(context, node) or (0,))[0]]
-
-
-def _path_to(context: RewriteContext, value: ir.Value) -> list[ir.Node]:
-    """The moves and scalings that lead to `value` and nowhere else, last first."""
-    path = []
-    while (
-        (node := value.producer())
-        and _is_unshared(context, value)
-        and (op_of(node) in _MOVES or _scaling(context, node))
-    ):
-        path.append(node)
-        value = _scaled_input(context, node)
-    return path
+def _trace_back(context: RewriteContext, value: ir.Value) -> tuple[ir.Value, list[ir.Node]]:
+    """Follow the scalings and changes of layout that lead to `value` alone. Return their input, and them."""
+    steps = []
+    while (node := value.producer()) is not None and _is_unshared(context, value):
+        if scaling := _as_scaling(context, node):
+            value = inputs_of(node)[scaling.index]
+        elif op_of(node) in _LAYOUT_OPS:
+            value = inputs_of(node)[0]
+        else:
+            break
+        steps.append(node)
+    return value, steps
 
 
 def _is_unshared(context: RewriteContext, value: ir.Value) -> bool:
     return len(value.uses()) == 1 and context.only_user(value) is not None
 
 
-def _projection(context: RewriteContext, value: ir.Value) -> tuple[Linear, slice, list[ir.Value]] | None:
-    """The product whose columns are `value`, those columns, and the tensors from it to `value`."""
-    node, columns, between = value.producer(), slice(None), [value]
-    if node is not None and op_of(node) == "Split" and node.attributes.get_int("axis", 0) in (-1, 1):
-        widths = [dims[1] for part in node.outputs if len(dims := context.dims(part) or ()) == 2]
-        known, index = [width for width in widths if isinstance(width, int)], value.index() or 0
-        if len(known) < len(node.outputs):
+def _as_scaling(context: RewriteContext, node: ir.Node) -> _Scaling | None:
+    for index in _SCALED_INPUTS.get(op_of(node), ()):
+        number = _number(context, inputs_of(node)[1 - index])
+        dims = context.dims(node.inputs[index])
+        if number and dims is not None and dims == context.dims(node.outputs[0]):
+            return _Scaling(node=node, index=index, factor=number if node.op_type == "Mul" else 1 / number)
+    return None
+
+
+def _number(context: RewriteContext, value: ir.Value) -> float | None:
+    """Return the one number that a tensor holds in every run."""
+    integers = context.shapes.integers(value)
+    if integers is not None:
+        return integers[0] if len(integers) == 1 else None
+    node = value.producer()
+    if node is None:
+        return constant_scalar(value)
+    # PyTorch's older exporter works the scale out from the queries' shape.
+    is_float = value.dtype is not None and value.dtype.is_floating_point()
+    return _computed_number(context, node) if is_float else None
+
+
+def _computed_number(context: RewriteContext, node: ir.Node) -> float | None:
+    if op_of(node) not in ("Cast", "Div", "Sqrt"):
+        return None
+    operands = []
+    for value in inputs_of(node):
+        number = _number(context, value)
+        if number is None or not number > 0:
             return None
-        columns = slice(sum(known[:index]), sum(known[: index + 1]))
-        between.append(inputs_of(node)[0])
-    linear = as_linear(between[-1].producer())
-    return (linear, columns, between) if linear and all(_is_unshared(context, each) for each in between) else None
+        operands.append(number)
+    if node.op_type == "Div":
+        return operands[0] / operands[1]
+    return math.sqrt(operands[0]) if node.op_type == "Sqrt" else operands[0]
 
 
-def _scale_columns(context: RewriteContext, linear: Linear, columns: slice, factor: float) -> None:
-    factors = np.ones(linear.width, np.float32)
-    factors[columns] = factor
-    offsets = None if linear.bias is None else lambda: linear.offsets() * factors
-    set_weights(context, linear, "scaled", linear.width, lambda: linear.matrix() * factors, offsets)
+def _find_projection(context: RewriteContext, queries: ir.Value) -> _Projection | None:
+    tensors = [queries]
+    columns = slice(None)
+    split = queries.producer()
+    if split is not None and op_of(split) == "Split" and split.attributes.get_int("axis", 0) in (-1, 1):
+        widths = _part_widths(context, split)
+        if widths is None:
+            return None
+        index = split.outputs.index(queries)
+        columns = slice(sum(widths[:index]), sum(widths[: index + 1]))
+        tensors.append(inputs_of(split)[0])
+    linear = as_linear(tensors[-1].producer())
+    if linear is None or not all(_is_unshared(context, value) for value in tensors):
+        return None
+    return _Projection(linear=linear, columns=columns, tensors=tensors)
+
+
+def _part_widths(context: RewriteContext, split: ir.Node) -> list[int] | None:
+    """Return the widths of a Split's outputs, if all are 2-D and have fixed ones."""
+    shapes = [context.dims(part) or () for part in split.outputs]
+    if any(len(dims) != 2 for dims in shapes):
+        return None
+    return fixed_sizes([dims[1] for dims in shapes])
+
+
+def _scale_weights(context: RewriteContext, projection: _Projection, scale: float) -> None:
+    linear = projection.linear
+    factors = np.ones(linear.out_features, np.float32)
+    factors[projection.columns] = scale
+    set_weights(
+        context,
+        linear,
+        "scaled",
+        out_features=linear.out_features,
+        make_weight=lambda: linear.read_weight() * factors,
+        make_bias=None if linear.bias is None else lambda: linear.read_bias() * factors,
+    )
+
+
+def _remove_scalings(context: RewriteContext, projection: _Projection, scores: _ScaledScores) -> None:
+    changed = projection.tensors + [node.outputs[0] for node in scores.before]
+    if scores.after:
+        changed.append(scores.matmul.outputs[0])
+    for value in changed:
+        context.rename(value, "scaled")
+    for scaling in scores.scalings:
+        context.replace(scaling.node.outputs[0], inputs_of(scaling.node)[scaling.index])
