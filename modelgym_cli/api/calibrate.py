@@ -11,8 +11,7 @@ from modelgym_cli.formats.tables.table import Table
 from modelgym_cli.graph.editing import QDQ
 from modelgym_cli.graph.repair.normalize import normalize
 from modelgym_cli.graph.source import Source
-from modelgym_cli.rewriting.calibration.ranges import measure_table
-from modelgym_cli.rewriting.quantization import quantizable_layers
+from modelgym_cli.rewriting.quantization import calibrate_table, quantizable_layers
 from modelgym_cli.settings.data import DataOptions, DataSource, data_files
 from modelgym_cli.settings.precision import CalibrationMethod
 from modelgym_cli.settings.shapes import ShapeSettings
@@ -85,9 +84,7 @@ def calibrate(
         raise InputError(
             f"{model} is already quantized, or has no fp32 Conv, Gemm or MatMul weights.", "Calibrate the fp32 model."
         )
-    table, left_out, runs = measure_table(
-        graph, source.signature, feeds, layers, method, skip_sensitive=not all_tensors
-    )
+    measured = calibrate_table(graph, source.signature, feeds, layers, method, skip_sensitive=not all_tensors)
     with atomic_write(path) as file:
-        file.write(table.to_cache())
-    return CalibrationResult(path, table, method, runs, left_out)
+        file.write(measured.table.to_cache())
+    return CalibrationResult(path, measured.table, method, measured.samples, measured.sensitive)

@@ -46,7 +46,7 @@ from modelgym_cli.graph.repair.dtypes import narrow_float64, refuse_unsupported_
 from modelgym_cli.graph.repair.normalize import has_unknown_operators, normalize, remove_unused
 from modelgym_cli.graph.repair.opset import OpsetError, convert_opset
 from modelgym_cli.graph.source import Source
-from modelgym_cli.graph.speed.pipeline import optimize, prepare
+from modelgym_cli.graph.speed.pipeline import nodes_on_one_token, optimize, prepare
 from modelgym_cli.rewriting.calibration.observe import observe
 from modelgym_cli.rewriting.calibration.ranges import count_macs, measure_ranges
 from modelgym_cli.rewriting.quantization import QuantizationPlan, QuantizationScheme, quantizable_layers, table_scales
@@ -153,7 +153,7 @@ class _Pipeline:
         with progress.task(f"Converting the graph to {precision}"):
             if target == _BF16 or (overflow_type == _BF16 and amax):
                 self._prepare_for_bf16()
-            self._kept = convert_floats(model, target, overflow_type=overflow_type, keep=self._keep_fp32, peaks=amax)
+            self._kept = convert_floats(model, target, overflow_type=overflow_type, keep=self._keep_fp32, amax=amax)
 
     def _prepare_for_bf16(self) -> None:
         _raise_opset_for_bf16(self._model)
@@ -184,7 +184,7 @@ class _Pipeline:
 
         # The speed rewrites rename tensors, so each layer notes the name under which its range was measured.
         for layer in layers:
-            layer.node.meta[CALIBRATION_NAME] = layer.tensor
+            layer.node.meta[CALIBRATION_NAME] = layer.calibration_name
         self._rewrite_for_speed(measured.peaks)
         layers = find_weight_layers(model)
 
@@ -192,7 +192,7 @@ class _Pipeline:
         macs = count_macs(model, layers, None) if is_repeat else self._count_macs(layers)
         with progress.task(f"Converting the graph to {settings.precision}"):
             plan = QuantizationPlan(layers, scheme, measured)
-            self._kept = convert_floats(model, _FP16, keep=self._keep_fp32, peaks=measured.peaks)
+            self._kept = convert_floats(model, _FP16, keep=self._keep_fp32, amax=measured.peaks)
             self._quantization, warnings = plan.apply(model, {node.name: node.reason for node in self._kept}, macs)
         self._notes += warnings
 
@@ -210,7 +210,14 @@ class _Pipeline:
         default_method = CalibrationMethod.MSE if scheme.storage == INT8 else CalibrationMethod.MINMAX
         method = settings.calib_method or default_method
         measured, _ = measure_ranges(
-            self._model, self._source.signature, self._samples(), eligible, method, scheme.storage, smooth=True
+            self._model,
+            self._source.signature,
+            self._samples(),
+            eligible,
+            method,
+            scheme.storage,
+            smooth=True,
+            negligible_nodes=nodes_on_one_token,
         )
         return measured
 

@@ -80,7 +80,7 @@ class QuantizationScheme:
             return SkipReason.NO_FP8_CONV
         return None if _suits_fp8(layer) else SkipReason.FP8_CONV_SHAPE
 
-    def usable(self, scale: float | None) -> float | None:
+    def usable_amax(self, scale: float | None) -> float | None:
         """Return a table's scale as an amax, or None if Q/DQ in fp16 cannot hold it."""
         amax = (scale or 0) * INT8_MAX
         fits = amax / LARGEST[self.storage] >= _SMALLEST_SCALE and amax <= _LARGEST_AMAX
@@ -169,7 +169,7 @@ class QuantizationPlan:
     def __init__(self, layers: Sequence[WeightLayer], scheme: QuantizationScheme, measured: Measurements) -> None:
         self._scheme = scheme
         self._measured = measured
-        self._input_names = {layer: layer.tensor for layer in layers}
+        self._input_names = {layer: layer.calibration_name for layer in layers}
         self._residual_names = {residual: residual.value.name or "" for residual in residual_inputs(layers)}
 
     def apply(
@@ -198,7 +198,7 @@ class QuantizationPlan:
             return _Decision(layer=layer, skip_reason=SkipReason.SENSITIVE)
         if name not in self._measured.scales:
             return _Decision(layer=layer, skip_reason=SkipReason.NO_RANGE)
-        amax = self._scheme.usable(self._measured.scales[name])
+        amax = self._scheme.usable_amax(self._measured.scales[name])
         if amax is None:
             return _Decision(layer=layer, skip_reason=SkipReason.UNUSABLE_RANGE)
         return _Decision(layer=layer, placement=self._full_placement(layer, amax))
@@ -231,7 +231,7 @@ class QuantizationPlan:
             # A smoothed tensor's range is that of its smoothed values, which the Add does not read.
             if name in measured.harmful or name in measured.smoothing:
                 continue
-            if amax := self._scheme.usable(measured.scales.get(name)):
+            if amax := self._scheme.usable_amax(measured.scales.get(name)):
                 found[residual] = amax
         return found
 

@@ -136,11 +136,6 @@ def profile_to_json(profile: Profile) -> dict[str, Any]:
     }
 
 
-def profile_from_json(record: Mapping[str, Any]) -> Profile:
-    """Read what `profile_to_json` wrote."""
-    return {name: ShapeProfile(name, **bounds) for name, bounds in record.items()}
-
-
 # Ranges that the user states
 
 

@@ -9,8 +9,7 @@ from modelgym_cli.formats.tables.table import Table
 from modelgym_cli.graph.analysis.weight_layers import find_weight_layers
 from modelgym_cli.graph.precision.mixed import matching_nodes
 from modelgym_cli.graph.source import Source
-from modelgym_cli.rewriting.calibration.ranges import measure_table
-from modelgym_cli.rewriting.quantization import quantizable_layers, table_scales
+from modelgym_cli.rewriting.quantization import calibrate_table, quantizable_layers, table_scales
 from modelgym_cli.rewriting.recipe import Recipe, RewrittenGraph
 from modelgym_cli.settings.precision import CalibrationMethod, Precision, PrecisionSettings
 from modelgym_cli.trt.builder.weak_typing import WeakTyping
@@ -74,5 +73,4 @@ def _calibration_table(source: Source, recipe: Recipe) -> Table:
     layers = quantizable_layers(source.model)
     samples = source.reader(settings.data_options, recipe.profile).read(settings.calib_data)
     method = settings.calib_method or CalibrationMethod.MSE
-    table, _, _ = measure_table(source.model, source.signature, samples, layers, method, skip_sensitive=False)
-    return table
+    return calibrate_table(source.model, source.signature, samples, layers, method, skip_sensitive=False).table

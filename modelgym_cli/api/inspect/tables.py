@@ -61,6 +61,6 @@ def _coverage(table: Table, path: StrPath) -> Coverage:
     needed = needed_scales(quantizable_layers(model), table.scales)
     missing = tuple(name for name, scale in needed.items() if scale is None)
     scheme = QuantizationScheme(INT8, SdkCapabilities())
-    unusable = tuple(name for name, scale in needed.items() if scale is not None and not scheme.usable(scale))
+    unusable = tuple(name for name, scale in needed.items() if scale is not None and not scheme.usable_amax(scale))
     covered = len(needed) - len(missing) - len(unusable)
     return Coverage(needed=len(needed), covered=covered, missing=missing, unusable=unusable)

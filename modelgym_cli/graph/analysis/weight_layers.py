@@ -38,7 +38,7 @@ class WeightLayer:
         return self.node.name or ""
 
     @property
-    def tensor(self) -> str:
+    def calibration_name(self) -> str:
         """The name under which the activation's range is measured and looked up."""
         return self.node.meta.get(CALIBRATION_NAME) or self.activation.name or ""
 
@@ -69,7 +69,7 @@ class WeightLayer:
         dims = self.weight.shape.numpy()
         if self.node.op_type == "ConvTranspose":
             # Each input value meets a whole slice of the weight, where elsewhere each output value does.
-            shape = shapes.get(self.tensor)
+            shape = shapes.get(self.calibration_name)
             per_value = self.weight.size // dims[0]
         else:
             shape = shapes.get(self.node.outputs[0].name or "")

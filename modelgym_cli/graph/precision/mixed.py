@@ -56,7 +56,7 @@ def convert_floats(
     *,
     overflow_type: ir.DataType = _FP32,
     keep: Mapping[str, str],
-    peaks: Mapping[str, float],
+    amax: Mapping[str, float],
 ) -> list[KeptNode]:
     """Convert the model to `target` in place, and return the nodes left wider.
 
@@ -65,9 +65,9 @@ def convert_floats(
         target: fp16 or bf16.
         overflow_type: The type for nodes that lack only range in `target`.
         keep: The names of nodes to leave in fp32, each with the reason to report.
-        peaks: The measured amax of tensors, by name. It is empty when there is no data.
+        amax: The measured amax of tensors, by name. It is empty when there is no data.
     """
-    facts = _GraphFacts(model, target, peaks)
+    facts = _GraphFacts(model, target, amax)
     opset = opset_of(model)
     kept = []
     for node in facts.float_nodes:

@@ -86,7 +86,7 @@ def switchable_rounding(
     switches: dict[str, ir.Value] = {}
     if_nodes: dict[str, ir.Node] = {}
     for layer in layers:
-        name = layer.tensor
+        name = layer.calibration_name
         if name not in switches:
             switches[name] = ir.val(editor.fresh("probe.switch"), ir.DataType.BOOL, [])
             graph.inputs.append(switches[name])

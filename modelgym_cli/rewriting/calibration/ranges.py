@@ -1,7 +1,7 @@
 """Turns samples into what a quantized graph needs: ranges, smoothing, and the tensors to leave in float."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import numpy as np
 import onnx_ir as ir
@@ -14,7 +14,6 @@ from modelgym_cli.graph.analysis.weight_layers import WeightLayer, activations_t
 from modelgym_cli.graph.editing import all_values
 from modelgym_cli.graph.precision.masks import find_masks
 from modelgym_cli.graph.precision.qdq import INT8, LARGEST, smoothing_factors
-from modelgym_cli.graph.speed.pipeline import nodes_on_one_token
 from modelgym_cli.rewriting.calibration.observe import Observations, observe, tensor_shapes
 from modelgym_cli.rewriting.calibration.sensitivity import NodeFinder, RoundingTrials, sensitive_tensors
 from modelgym_cli.rewriting.calibration.smoothing import choose_smoothing
@@ -28,7 +27,8 @@ _LARGEST_SIGNAL = 1e30
 _MILDEST_MASK = 5e3
 
 
-class MeasuredTable(NamedTuple):
+@dataclass(frozen=True, kw_only=True)
+class MeasuredTable:
     """A TensorRT calibration cache, and how it came about."""
 
     table: Table
@@ -47,7 +47,7 @@ def measure_ranges(
     *,
     smooth: bool,
     skip_sensitive: bool = True,
-    negligible_nodes: NodeFinder = nodes_on_one_token,
+    negligible_nodes: NodeFinder,
 ) -> tuple[Measurements, Observations]:
     """Run the samples through the model, and return what quantizing needs along with the raw statistics.
 
@@ -75,7 +75,7 @@ def measure_ranges(
             amax[name] = chosen.amax
 
     sensitive = {}
-    with_range = [layer for layer in layers if amax.get(layer.tensor)]
+    with_range = [layer for layer in layers if amax.get(layer.calibration_name)]
     if with_range and skip_sensitive:
         macs = count_macs(model, layers, seen.trial_samples[0])
         trial_scales = _rounding_scales(amax, smoothing, storage)
@@ -89,7 +89,7 @@ def _smoothable_tensors(layers: Sequence[WeightLayer]) -> dict[str, list[WeightL
     """Return the tensors that only linear layers read, by name, each with those layers."""
     readers: dict[str, list[WeightLayer]] = {}
     for layer in layers:
-        readers.setdefault(layer.tensor, []).append(layer)
+        readers.setdefault(layer.calibration_name, []).append(layer)
     return {name: group for name, group in readers.items() if all(layer.is_linear for layer in group)}
 
 
@@ -110,9 +110,9 @@ def measure_table(
     samples: Iterable[Feed],
     layers: Sequence[WeightLayer],
     method: CalibrationMethod,
-    skip_sensitive: bool = True,
     *,
-    negligible_nodes: NodeFinder = nodes_on_one_token,
+    skip_sensitive: bool,
+    negligible_nodes: NodeFinder,
 ) -> MeasuredTable:
     """Measure INT8 ranges as `measure_ranges` does, without smoothing, and put them in a TensorRT cache."""
     measured, seen = measure_ranges(

@@ -90,7 +90,7 @@ def sensitive_tensors(
     """
     tensor_macs: dict[str, int] = {}
     for layer in layers:
-        tensor_macs[layer.tensor] = tensor_macs.get(layer.tensor, 0) + macs[layer.name]
+        tensor_macs[layer.calibration_name] = tensor_macs.get(layer.calibration_name, 0) + macs[layer.name]
     total_error = trials.squared_error(tensor_macs.keys(), len(trials.samples))
     if total_error <= _ACCEPTABLE_ERROR**2:
         return {}

@@ -4,8 +4,6 @@ import logging
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock
-
 from modelgym_cli.errors import InputError
 from modelgym_cli.files.outputs import atomic_write
 from modelgym_cli.trt.log import Transcript
@@ -35,8 +33,10 @@ class TimingCache:
 
     def save(self) -> None:
         """Write this build's timings, merged with what other builds have written meanwhile."""
+        import filelock  # It is slow to import, and `inspect` loads this module.
+
         self._path.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(f"{self._path}.lock"):
+        with filelock.FileLock(f"{self._path}.lock"):
             updated = self._config.get_timing_cache()
             on_disk = self._read()
             if on_disk is None or not updated.combine(on_disk, ignore_mismatch=False):
