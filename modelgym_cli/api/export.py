@@ -1,4 +1,4 @@
-"""`OnnxExporter`: traces a module, tidies the graph, proves it against PyTorch and saves it."""
+"""Exports a PyTorch or Hugging Face model: traces it, checks the graph against PyTorch, and saves it."""
 
 import logging
 from collections.abc import Sequence
@@ -18,6 +18,7 @@ from modelgym_cli.tensors.signature import TensorSpec
 
 if TYPE_CHECKING:
     from modelgym_cli.export.job import ExportJob, TorchModule
+    from modelgym_cli.export.parity import Parity
     from modelgym_cli.export.tracing import Trace
 
 _log = logging.getLogger(__name__)
@@ -25,13 +26,18 @@ _log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class ExportResult:
-    """It can stand wherever the ONNX file's path can."""
+    """An exported ONNX file. It can be passed wherever the file's path can."""
 
     output: Path
+    """The ONNX file."""
     opset: int
+    """The opset that the file has."""
     inputs: tuple[TensorSpec, ...]
+    """The graph's inputs. An argument that the model ignores is not among them."""
     outputs: tuple[TensorSpec, ...]
+    """The graph's outputs."""
     metadata: ExportMetadata
+    """What the file records of its source, its axes' limits and its inputs' valid values."""
     relative_l2: float
     """The worst difference between ONNX Runtime and PyTorch, at shapes other than the traced one."""
     new_weights: tuple[str, ...] = ()
@@ -43,12 +49,16 @@ class ExportResult:
         return str(self.output)
 
     def to_json(self) -> dict[str, Any]:
+        """Return what `mgym export --json` prints."""
         return {
             "output": str(self.output),
             "opset": self.opset,
             "inputs": [spec.to_json() for spec in self.inputs],
             "outputs": [spec.to_json() for spec in self.outputs],
-            **{key: getattr(self.metadata, key) for key in ("source", "revision", "task", "component")},
+            "source": self.metadata.source,
+            "revision": self.metadata.revision,
+            "task": self.metadata.task,
+            "component": self.metadata.component,
             "relative_l2": self.relative_l2,
             "new_weights": list(self.new_weights),
             "parts": [part.to_json() for part in self.parts],
@@ -57,13 +67,18 @@ class ExportResult:
 
 @dataclass(frozen=True)
 class OnnxExporter:
+    """Exports PyTorch models to ONNX, and writes a file only if it matches PyTorch on new inputs."""
+
     opset: int | None = None
-    """Met exactly or refused. None means 17, or the next that can express the model."""
+    """The opset, which is met exactly or refused. None means 17, or the next that can express the model."""
     dynamic_batch: bool = True
+    """Whether the graph takes any batch size."""
     dynamic_seq: bool = True
+    """Whether the graph takes any sequence length."""
     seq_len: int | None = None
     """A Hub model's fixed length, or the one that `build` tunes for. None means 128, if the model allows."""
     dynamic_image_size: bool = False
+    """Whether the graph takes images of any height and width."""
 
     def __post_init__(self) -> None:
         if self.seq_len is not None and self.seq_len < 1:
@@ -80,15 +95,32 @@ class OnnxExporter:
     ) -> ExportResult:
         """Export your own module, which is left as it was found.
 
-        `dummy_inputs` is a dict by argument name, a tuple or one tensor. `input_shape` makes up
-        an example for a module with one input.
+        Give either `input_shape` or `dummy_inputs`.
+
+        Args:
+            model: The module. It is traced in fp32 on the CPU, whatever its own type and device.
+            output_path: The ONNX file to write.
+            input_shape: The shape of a module's only input, for which an example is generated.
+            dummy_inputs: An example: a dict by argument name, a tuple or one tensor. Tensors and arrays become the
+                graph's inputs, and other values are fixed in it.
+            output_names: A name for each output tensor, in place of the keys or positions that the module returns.
+
+        Raises:
+            ToolError: PyTorch cannot trace the module.
+            CheckFailedError: The graph does not match PyTorch.
         """
         require("torch", "export", "Exporting")
         from modelgym_cli.export.modules import job_for_module
 
         check_outputs([Path(output_path)])
-        with job_for_module(model, input_shape, dummy_inputs, output_names, self.dynamic_image_size) as job:
-            return self._run([job], Path(output_path))
+        with job_for_module(
+            model,
+            input_shape=input_shape,
+            dummy_inputs=dummy_inputs,
+            output_names=output_names,
+            dynamic_image_size=self.dynamic_image_size,
+        ) as job:
+            return self._export_jobs([job], Path(output_path))
 
     @classmethod
     def from_huggingface(
@@ -109,8 +141,27 @@ class OnnxExporter:
     ) -> ExportResult:
         """Export a Hub id, a model folder, a `.pt2` archive or `file.py:factory`.
 
-        `task` defaults to what the checkpoint was trained for. An encoder-decoder model gives two files,
-        NAME.encoder.onnx and NAME.decoder.onnx, unless `component` names one of them.
+        An encoder-decoder model gives two files, NAME.encoder.onnx and NAME.decoder.onnx, unless `component` names
+        one of them.
+
+        Args:
+            model_id: The model. A factory is a function that returns a module and an example of its inputs.
+            task: A task such as "text-classification". None means the one that the checkpoint was trained for.
+            output_path: The ONNX file to write. The tokenizer or processor goes into NAME.processor beside it.
+            opset: The opset, which is met exactly or refused. None means 17, or the next that can express the model.
+            seq_len: The length that `build` tunes for, or with `dynamic_seq=False` the only one. None means 128, if
+                the model allows.
+            dynamic_batch: Let the graph take any batch size.
+            dynamic_seq: Let the graph take any sequence length.
+            revision: A branch, tag or commit on the Hub.
+            trust_remote_code: Run Python code that comes with the model.
+            dynamic_image_size: Let the graph take images of any height and width.
+            component: The one tower to export: "vision", "text", "audio", "encoder", "decoder" or a submodule's path.
+            with_cache: Give a decoder its key and value cache as inputs and outputs.
+
+        Raises:
+            ToolError: PyTorch cannot trace the model.
+            CheckFailedError: The graph does not match PyTorch.
         """
         exporter = cls(opset, dynamic_batch, dynamic_seq, seq_len, dynamic_image_size)
         require("torch", "export", "Exporting")
@@ -118,37 +169,39 @@ class OnnxExporter:
         from modelgym_cli.export.sources import open_jobs, source_files
 
         request = ExportRequest(
-            str(model_id),
-            task,
-            revision,
-            trust_remote_code,
-            component,
-            with_cache,
-            dynamic_image_size,
-            seq_len,
-            dynamic_seq,
+            source=str(model_id),
+            task=task,
+            revision=revision,
+            trust_remote_code=trust_remote_code,
+            component=component,
+            with_cache=with_cache,
+            dynamic_image_size=dynamic_image_size,
+            seq_len=seq_len,
+            dynamic_seq=dynamic_seq,
         )
         check_outputs([Path(output_path)], source_files(request.source))
         with ExitStack() as stack:
             with quiet_libraries(), progress.task(f"Loading {model_id}"):
                 jobs = stack.enter_context(open_jobs(request))
-            return exporter._run(jobs, Path(output_path))
+            return exporter._export_jobs(jobs, Path(output_path))
 
-    def _run(self, jobs: Sequence["ExportJob"], output: Path) -> ExportResult:
+    def _export_jobs(self, jobs: Sequence["ExportJob"], output: Path) -> ExportResult:
+        from modelgym_cli.export.job import axis_names
         from modelgym_cli.export.quiet import quiet_libraries
 
-        paths = [output.with_suffix(f".{job.component}{output.suffix}") for job in jobs] if jobs[1:] else [output]
+        paths = _output_paths(jobs, output)
         check_outputs(paths)
-        axes = {axis for job in jobs for each in job.axes.values() for axis in each.values()}
-        if self.dynamic_image_size and "height" not in axes:
+        if self.dynamic_image_size and not any("height" in axis_names(job.axes) for job in jobs):
             raise InputError("--dynamic-image-size finds no image whose size could vary.", "Drop the flag.")
         with quiet_libraries():
-            # Both halves are proven before either is written.
-            proven = [self._prove(job) for job in jobs]
-            parts = tuple(_write(job, *traced, path) for job, traced, path in zip(jobs, proven, paths, strict=True))
-        return replace(parts[0], parts=parts) if parts[1:] else parts[0]
+            # An encoder and its decoder are both checked before either is written.
+            checked = [self._trace_and_check(job) for job in jobs]
+            results = [_write(graph, path) for graph, path in zip(checked, paths, strict=True)]
+        if len(results) == 1:
+            return results[0]
+        return replace(results[0], parts=tuple(results))
 
-    def _prove(self, job: "ExportJob") -> tuple["Trace", float]:
+    def _trace_and_check(self, job: "ExportJob") -> "_CheckedGraph":
         from modelgym_cli.export.parity import check_parity
         from modelgym_cli.export.tracing import trace
 
@@ -158,21 +211,46 @@ class OnnxExporter:
             _log.warning(
                 "%s has no trained weights for %s. They are seeded, so the outputs mean nothing until it is "
                 "fine-tuned. Is '%s' the right --task?",
-                *(job.source, listing(traced.new_weights), job.task),
+                job.source,
+                listing(traced.new_weights),
+                job.task,
             )
         with progress.task("Comparing ONNX Runtime with PyTorch"):
-            error, limits = check_parity(job, traced.model, traced.limits)
-        return replace(traced, limits=limits), error
+            parity = check_parity(job, traced.model, traced.limits)
+        return _CheckedGraph(job=job, trace=traced, parity=parity)
 
 
-def _write(job: "ExportJob", traced: "Trace", error: float, path: Path) -> ExportResult:
+@dataclass(frozen=True, kw_only=True)
+class _CheckedGraph:
+    job: "ExportJob"
+    trace: "Trace"
+    parity: "Parity"
+
+
+def _output_paths(jobs: Sequence["ExportJob"], output: Path) -> list[Path]:
+    if len(jobs) == 1:
+        return [output]
+    return [output.with_suffix(f".{job.component}{output.suffix}") for job in jobs]
+
+
+def _write(checked: _CheckedGraph, path: Path) -> ExportResult:
     from modelgym_cli.export.recording import record_metadata, save_processor
     from modelgym_cli.graph.analysis.signature import read_signature
     from modelgym_cli.graph.editing import opset_of
     from modelgym_cli.graph.io.saving import save_model
 
+    model = checked.trace.model
     with progress.task(f"Writing {path}"):
-        metadata = record_metadata(job, traced.model, traced.limits, save_processor(job, path))
-        save_model(traced.model, path)
-    signature, opset = read_signature(traced.model), opset_of(traced.model)
-    return ExportResult(path, opset, signature.inputs, signature.outputs, metadata, error, traced.new_weights)
+        processor = save_processor(checked.job, path)
+        metadata = record_metadata(checked.job, model, checked.parity.limits, processor)
+        save_model(model, path)
+    signature = read_signature(model)
+    return ExportResult(
+        output=path,
+        opset=opset_of(model),
+        inputs=signature.inputs,
+        outputs=signature.outputs,
+        metadata=metadata,
+        relative_l2=checked.parity.relative_l2,
+        new_weights=checked.trace.new_weights,
+    )

@@ -1,4 +1,4 @@
-"""A model on the Hub or in a folder, with every way of failing to get it put plainly."""
+"""Reads a model on the Hub or in a folder, and explains each way in which that can fail."""
 
 import json
 from collections.abc import Iterator
@@ -10,20 +10,18 @@ from typing import Any
 from huggingface_hub import errors as hub_errors
 from transformers.utils import cached_file
 
-from modelgym_cli.errors import (
-    InputError,
-    MgymError,
-    MissingDependencyError,
-    UnavailableError,
-    first_line,
-)
+from modelgym_cli.errors import InputError, MgymError, MissingDependencyError, UnavailableError, first_line
 
+# The HTTP statuses with which the Hub answers for a private model or a missing one.
 _NOT_FOUND = (401, 403, 404)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Checkpoint:
+    """The files of a Hugging Face model."""
+
     name: str
+    """A Hub id or a folder."""
     revision: str | None
     trust_remote_code: bool
 
@@ -33,60 +31,66 @@ class Checkpoint:
             raise InputError(f"{path} is a file.", "Give a Hub id, or the folder that holds config.json.")
         if path.is_dir() and not (path / "config.json").is_file():
             raise InputError(f"The folder {path} has no config.json.", "Give a folder made by save_pretrained.")
-        if not path.is_dir() and (self.name.startswith((".", "/", "~")) or self.name.count("/") > 1):
+        cannot_be_hub_id = self.name.startswith((".", "/", "~")) or self.name.count("/") > 1
+        if cannot_be_hub_id and not path.is_dir():
             raise InputError(f"The folder {path} does not exist.", "Give a model folder, or a Hub id.")
 
     def load(self, auto_class: Any, **options: Any) -> Any:
-        with self._explained():
+        """Load the config, model or processor with one of transformers' Auto classes."""
+        with self._explaining_errors():
             return auto_class.from_pretrained(
                 self.name, revision=self.revision, trust_remote_code=self.trust_remote_code, **options
             )
 
     def file(self, name: str) -> Path | None:
-        with self._explained():
-            found = cached_file(
+        """Return a file's local path, downloading it if need be, or None if the model has no such file."""
+        with self._explaining_errors():
+            path = cached_file(
                 self.name,
                 name,
                 revision=self.revision,
                 _raise_exceptions_for_missing_entries=False,
                 _raise_exceptions_for_connection_errors=False,
             )
-        return Path(found) if found else None
+        return Path(path) if path else None
 
     def json(self, name: str) -> Any:
+        """Return a JSON file's contents, or None if the model has no such file."""
         file = self.file(name)
-        with self._explained():
+        with self._explaining_errors():
             return json.loads(file.read_bytes()) if file else None
 
     def commit(self) -> str | None:
-        """The Hub's cache names each snapshot's folder after its commit."""
+        """Return the commit that was downloaded, or for a plain folder the revision as it was given."""
         config = self.file("config.json")
-        return config.parent.name if config and config.parent.parent.name == "snapshots" else self.revision
+        # The Hub's cache names each snapshot's folder after its commit.
+        if config and config.parent.parent.name == "snapshots":
+            return config.parent.name
+        return self.revision
 
     @contextmanager
-    def _explained(self) -> Iterator[None]:
+    def _explaining_errors(self) -> Iterator[None]:
         try:
             yield
         except Exception as error:  # transformers wraps each cause in OSError, ValueError or its own types.
-            raise self._explain(error) from error
+            raise self._download_error(error) or self._load_error(error) from error
 
-    def _explain(self, error: BaseException) -> MgymError:
-        chain = [error]
-        while (cause := chain[-1].__cause__ or chain[-1].__context__) and cause not in chain:
-            chain.append(cause)
-        statuses = {getattr(getattr(each, "response", None), "status_code", None) for each in chain}
+    def _download_error(self, error: BaseException) -> MgymError | None:
+        """Explain an error that the Hub or the network caused. Return None for any other."""
+        causes = _causes(error)
 
         def caused_by(*kinds: type) -> bool:
-            return any(isinstance(each, kinds) for each in chain)
+            return any(isinstance(cause, kinds) for cause in causes)
 
         if caused_by(hub_errors.GatedRepoError):
             return InputError(f"{self.name} is gated.", "Accept its terms on its Hub page, then run: hf auth login")
         if caused_by(hub_errors.RevisionNotFoundError):
             return InputError(f"{self.name} has no revision '{self.revision}'.", "Give a branch, tag or commit.")
-        if caused_by(hub_errors.RepositoryNotFoundError, hub_errors.HFValidationError) or statuses & {*_NOT_FOUND}:
-            at = f" at revision '{self.revision}'" if self.revision else ""
+        is_refused = any(_http_status(cause) in _NOT_FOUND for cause in causes)
+        if is_refused or caused_by(hub_errors.RepositoryNotFoundError, hub_errors.HFValidationError):
+            at_revision = f" at revision '{self.revision}'" if self.revision else ""
             return InputError(
-                f"'{self.name}'{at} is neither a local folder nor a model that the Hub will give out.",
+                f"'{self.name}'{at_revision} is neither a local folder nor a model that the Hub will give out.",
                 "Check the spelling. For a private model, run: hf auth login",
             )
         if caused_by(hub_errors.LocalEntryNotFoundError, hub_errors.OfflineModeIsEnabled):
@@ -94,6 +98,9 @@ class Checkpoint:
                 f"'{self.name}' is not a local folder or in the cache, and the Hub cannot be reached.",
                 "Check the network and HF_HUB_OFFLINE, or copy the model's folder here and give its path.",
             )
+        return None
+
+    def _load_error(self, error: BaseException) -> MgymError:
         if "trust_remote_code" in str(error) and not self.trust_remote_code:
             return InputError(f"{self.name} comes with code of its own.", "Read it, then add --trust-remote-code.")
         if isinstance(error, ImportError):
@@ -101,3 +108,18 @@ class Checkpoint:
                 f"{self.name} needs a library that is missing: {first_line(error)}", "Install it with pip."
             )
         return InputError(f"Cannot load {self.name}: {first_line(error)}", "Check its files, and --task.")
+
+
+def _causes(error: BaseException) -> list[BaseException]:
+    """Return the error, followed by each one that led to it."""
+    chain: list[BaseException] = []
+    cause: BaseException | None = error
+    while cause is not None and cause not in chain:
+        chain.append(cause)
+        cause = cause.__cause__ or cause.__context__
+    return chain
+
+
+def _http_status(error: BaseException) -> int | None:
+    response = getattr(error, "response", None)
+    return getattr(response, "status_code", None)

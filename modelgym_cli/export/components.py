@@ -1,56 +1,68 @@
-"""One tower of a model that has several."""
+"""Picks one tower out of a model that has several, such as CLIP's image encoder."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 
 from modelgym_cli.errors import InputError, choices_hint
-from modelgym_cli.export.decoders import Call
-from modelgym_cli.export.examples import MAIN_INPUTS, ExampleMaker, Examples, arguments_of
+from modelgym_cli.export.examples import MAIN_INPUTS, ExampleMaker, Part, arguments_of, without_cache
 from modelgym_cli.export.job import Tensors
 from modelgym_cli.export.tasks import FEATURES
 
-_MODALITIES = {"vision": "image", "image": "image", "text": "text", "audio": "audio"}
-_MAIN_INPUTS = {"image": {"pixel_values"}, "text": {"input_ids"}, "audio": {"input_features", "input_values"}}
+_MODALITY_BY_NAME = {"vision": "image", "image": "image", "text": "text", "audio": "audio"}
+_MODALITY_BY_INPUT = {"pixel_values": "image", "input_ids": "text", "input_features": "audio", "input_values": "audio"}
 
 
-def tower(model: Any, name: str, maker: ExampleMaker) -> tuple[Examples, Call]:
-    """`name` is a kind of input, or a submodule's path."""
-    towers = _towers(model)
-    modality = _MODALITIES.get(name.lower())
-    kinds = {kind: path for path, module in reversed(towers.items()) for kind in _kinds(module)}
-    path = kinds.get(modality) if modality else next((p for p in towers if name in (p, p.rpartition(".")[2])), None)
+def tower(model: Any, name: str, maker: ExampleMaker) -> Part:
+    """Return the tower that `--component` names, by its modality or by its submodule's path."""
+    towers = _find_towers(model)
+    modality = _MODALITY_BY_NAME.get(name.lower())
+    path = _paths_by_modality(towers).get(modality) if modality else _path_named(name, towers)
     if path is None:
-        known = [*("vision" if kind == "image" else kind for kind in kinds), *towers]
-        raise InputError(f"{type(model).__name__} has no component '{name}'.", choices_hint(name, known, "Components"))
-    examples = maker.main(towers[path])
-    # A model that pairs texts with images or sounds projects each tower's vector into a space that they share.
-    projects = modality and all(hasattr(model, f"get_{kind}_features") for kind in {modality, "text"})
+        modalities = ["vision" if each == "image" else each for each in _paths_by_modality(towers)]
+        hint = choices_hint(name, [*modalities, *towers], "Components")
+        raise InputError(f"{type(model).__name__} has no component '{name}'.", hint)
+    examples = maker.main_input(towers[path])
 
-    def call(module: Any, inputs: Tensors) -> Tensors:
-        if projects:
-            features = getattr(module, f"get_{modality}_features")(**inputs, **examples.options)
-            return {f"{modality}_embeds": features if torch.is_tensor(features) else features.pooler_output}
+    def run_projected(module: Any, inputs: Tensors) -> Tensors:
+        features = getattr(module, f"get_{modality}_features")(**inputs, **examples.options)
+        return {f"{modality}_embeds": features if torch.is_tensor(features) else features.pooler_output}
+
+    def run_alone(module: Any, inputs: Tensors) -> Tensors:
         result = module.get_submodule(path)(**inputs, **examples.options, **without_cache(towers[path]))
         return {key: result[key] for key in FEATURES.outputs if key in result}
 
-    return examples, call
+    # A model that pairs texts with images or sounds projects each tower's vector into a space that they share.
+    is_projected = modality and hasattr(model, f"get_{modality}_features") and hasattr(model, "get_text_features")
+    return Part(examples=examples, call=run_projected if is_projected else run_alone, component=name)
 
 
-def without_cache(module: Any) -> dict[str, bool]:
-    return dict.fromkeys({"use_cache"} & arguments_of(module), False)
-
-
-def _kinds(module: Any) -> list[str]:
-    takes = arguments_of(module)
-    return [kind for kind, names in _MAIN_INPUTS.items() if names & takes]
-
-
-def _towers(model: Any) -> dict[str, Any]:
-    """The outermost submodules that take one kind of input."""
-    found: dict[str, Any] = {}
+def _find_towers(model: Any) -> dict[str, Any]:
+    """Return the outermost submodules that take exactly one kind of input, by path."""
+    towers: dict[str, Any] = {}
     for path, module in model.named_modules():
-        is_inside = any(path.startswith(f"{outer}.") for outer in found)
-        if path and not is_inside and hasattr(module, "config") and len(arguments_of(module) & {*MAIN_INPUTS}) == 1:
-            found[path] = module
-    return found
+        is_inside_a_tower = any(path.startswith(f"{outer}.") for outer in towers)
+        if not path or is_inside_a_tower or not hasattr(module, "config"):
+            continue
+        if len(_main_inputs(module)) == 1:
+            towers[path] = module
+    return towers
+
+
+def _main_inputs(module: Any) -> set[str]:
+    return arguments_of(module).intersection(MAIN_INPUTS)
+
+
+def _paths_by_modality(towers: Mapping[str, Any]) -> dict[str, str]:
+    """Return the path of the first tower of each modality."""
+    paths = {}
+    for path, module in reversed(list(towers.items())):
+        (main_input,) = _main_inputs(module)
+        paths[_MODALITY_BY_INPUT[main_input]] = path
+    return paths
+
+
+def _path_named(name: str, towers: Mapping[str, Any]) -> str | None:
+    """Find a tower by its whole path, or by the last part of it."""
+    return next((path for path in towers if name in (path, path.rpartition(".")[2])), None)

@@ -5,6 +5,7 @@ import inspect
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -12,21 +13,25 @@ import torch
 from torch.utils import _pytree as pytree
 
 from modelgym_cli.errors import InputError, choices_hint, first_line
-from modelgym_cli.export.axes import likely_axes
-from modelgym_cli.export.job import ExportJob, Tensors, image_limit, named_tensors
+from modelgym_cli.export.axes import axis_sizes, guess_axes
+from modelgym_cli.export.job import Axes, ExportJob, Tensors, image_limit
+from modelgym_cli.export.outputs import named_tensors
 from modelgym_cli.tensors.signature import AxisLimit, ValueRange
 
 _POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
+_HALF_TYPES = (torch.float16, torch.bfloat16)
 
 
 @contextmanager
 def job_for_module(
     module: torch.nn.Module,
-    input_shape: Sequence[int] | None,
-    dummy_inputs: Any,
-    output_names: Sequence[str] | None,
-    dynamic_image_size: bool,
+    *,
+    input_shape: Sequence[int] | None = None,
+    dummy_inputs: Any = None,
+    output_names: Sequence[str] | None = None,
+    dynamic_image_size: bool = False,
 ) -> Iterator[ExportJob]:
+    """Yield a job for the module, and restore its mode afterwards. The arguments are `OnnxExporter.export`'s."""
     if not isinstance(module, torch.nn.Module):
         raise InputError(
             f"The model is a {type(module).__name__}, not a torch.nn.Module.",
@@ -38,33 +43,22 @@ def job_for_module(
             "Such as input_shape=(1, 3, 224, 224), or dummy_inputs={'input_ids': ids}.",
         )
     with for_inference(module) as prepared:
-        candidates = [dummy_inputs] if input_shape is None else _made_up_examples(prepared, input_shape)
-        failures = []
-        for example in candidates:
-            job = _job(prepared, example, output_names, input_shape is None, dynamic_image_size)
-            try:
-                job.run(job.examples)
-            except InputError:
-                raise
-            except Exception as error:  # The user's own forward, which may raise anything.
-                failures.append(error)
-            else:
-                yield job
-                return
-        raise InputError(
-            f"The module does not run on the example in PyTorch: {first_line(failures[0])}",
-            "Pass dummy_inputs that it accepts, as a dict by argument name.",
-        ) from failures[0]
+        candidates = [dummy_inputs] if input_shape is None else _generated_examples(prepared, input_shape)
+        job = _first_that_runs([_job(prepared, example, output_names, dynamic_image_size) for example in candidates])
+        # Only the user's own example says anything of which values are valid.
+        if input_shape is None:
+            job = replace(job, value_ranges=observed_ranges(job.examples))
+        yield job
 
 
 @contextmanager
 def for_inference(module: torch.nn.Module) -> Iterator[torch.nn.Module]:
-    """In eval mode, and in fp32 on the CPU so that the reference can run."""
-    tensors = list(itertools.chain(module.parameters(), module.buffers()))
-    if any(t.device.type != "cpu" or t.dtype in (torch.float16, torch.bfloat16) for t in tensors):
+    """Yield the module in eval mode. If it is in 16 bits or on a GPU, yield an fp32 copy on the CPU instead."""
+    tensors = itertools.chain(module.parameters(), module.buffers())
+    if any(tensor.device.type != "cpu" or tensor.dtype in _HALF_TYPES for tensor in tensors):
         module = copy.deepcopy(module).cpu().float()
-    modes = {part: part.training for part in module.modules()}
-    has_fast_path = torch.backends.mha.get_fastpath_enabled()
+    was_training = {layer: layer.training for layer in module.modules()}
+    had_fast_path = torch.backends.mha.get_fastpath_enabled()
     try:
         # nn.TransformerEncoder's fast path, which no trace takes, gives other values under the padding.
         torch.backends.mha.set_fastpath_enabled(False)
@@ -73,44 +67,67 @@ def for_inference(module: torch.nn.Module) -> Iterator[torch.nn.Module]:
             module.eval()
         yield module
     finally:
-        torch.backends.mha.set_fastpath_enabled(has_fast_path)
-        for part, training in modes.items():
-            part.training = training
+        torch.backends.mha.set_fastpath_enabled(had_fast_path)
+        for layer, training in was_training.items():
+            layer.training = training
 
 
-def _made_up_examples(module: torch.nn.Module, shape: Sequence[int]) -> list[torch.Tensor]:
-    """Token ids first where the module has an embedding, else floats."""
+def observed_ranges(examples: Tensors) -> dict[str, ValueRange]:
+    """Return the values that real examples suggest are valid.
+
+    Integers are trusted as far as the example goes. Floats are limited only if it suggests that they must be positive.
+    """
+    ranges = {}
+    for name, tensor in examples.items():
+        if tensor.numel() == 0 or tensor.dtype == torch.bool:
+            continue
+        low = tensor.min().item()
+        high = tensor.max().item()
+        if not tensor.is_floating_point() or 0 <= low < high:
+            ranges[name] = ValueRange(low, high)
+    return ranges
+
+
+def _generated_examples(module: torch.nn.Module, shape: Sequence[int]) -> list[torch.Tensor]:
+    """Return the examples to try in turn: token ids if the module has an embedding, and then floats."""
     if not shape or not all(isinstance(size, int) and size > 0 for size in shape):
         raise InputError(f"input_shape is {shape!r}.", "Give positive sizes, such as (1, 3, 224, 224).")
     generator = torch.Generator().manual_seed(0)
-    dtype = next((p.dtype for p in module.parameters() if p.is_floating_point()), torch.float32)
+    dtype = next((weight.dtype for weight in module.parameters() if weight.is_floating_point()), torch.float32)
     floats = torch.randn(tuple(shape), generator=generator, dtype=dtype)
-    tables = [part.num_embeddings for part in module.modules() if isinstance(part, torch.nn.Embedding)]
-    return [torch.randint(min(tables), tuple(shape), generator=generator), floats] if tables else [floats]
+    vocabulary_sizes = [layer.num_embeddings for layer in module.modules() if isinstance(layer, torch.nn.Embedding)]
+    if not vocabulary_sizes:
+        return [floats]
+    ids = torch.randint(min(vocabulary_sizes), tuple(shape), generator=generator)
+    return [ids, floats]
+
+
+def _first_that_runs(jobs: Sequence[ExportJob]) -> ExportJob:
+    failures = []
+    for job in jobs:
+        try:
+            job.run(job.examples)
+        except InputError:
+            raise
+        except Exception as error:  # The user's own forward, which may raise anything.
+            failures.append(error)
+        else:
+            return job
+    raise InputError(
+        f"The module does not run on the example in PyTorch: {first_line(failures[0])}",
+        "Pass dummy_inputs that it accepts, as a dict by argument name.",
+    ) from failures[0]
 
 
 def _job(
-    module: torch.nn.Module, example: Any, output_names: Sequence[str] | None, is_real: bool, dynamic_image_size: bool
+    module: torch.nn.Module, example: Any, output_names: Sequence[str] | None, dynamic_image_size: bool
 ) -> ExportJob:
-    parameters = inspect.signature(module.forward).parameters
-    by_name = isinstance(example, Mapping)
-    if by_name:
-        arguments = dict(example)
-        if not any(each.kind == each.VAR_KEYWORD for each in parameters.values()):
-            for name in arguments.keys() - parameters.keys():
-                raise InputError(
-                    f"The module's forward has no argument '{name}'.",
-                    choices_hint(name, parameters, "Arguments"),
-                )
-    else:
-        values = list(example) if isinstance(example, tuple | list) else [example]
-        names = [name for name, each in parameters.items() if each.kind in _POSITIONAL]
-        names += [f"input_{index}" for index in range(len(names), len(values))]
-        arguments = dict(zip(names, values, strict=False))
+    by_keyword = isinstance(example, Mapping)
+    arguments = _keyword_arguments(module, example) if by_keyword else _positional_arguments(module, example)
     # A tensor inside a list or a dict is an input too, and must not be traced as a constant.
     paths, layout = pytree.tree_flatten_with_path(arguments)
-    leaves = {"_".join(map(_step_name, path)): leaf for path, leaf in paths}
-    examples = {name: _on_cpu(leaf) for name, leaf in leaves.items() if isinstance(leaf, torch.Tensor | np.ndarray)}
+    leaves = {_leaf_name(path): leaf for path, leaf in paths}
+    examples = {name: _cpu_copy(leaf) for name, leaf in leaves.items() if isinstance(leaf, torch.Tensor | np.ndarray)}
     if not examples or len(leaves) < len(paths):
         raise InputError(
             "dummy_inputs holds no tensor, or two of one name.", "Give a tensor for each input of the model."
@@ -118,39 +135,57 @@ def _job(
 
     def call(model: torch.nn.Module, inputs: Tensors) -> Tensors:
         given = pytree.tree_unflatten([inputs.get(name, leaf) for name, leaf in leaves.items()], layout)
-        return named_tensors(model(**given) if by_name else model(*given.values()), output_names)
+        result = model(**given) if by_keyword else model(*given.values())
+        return named_tensors(result, output_names)
 
-    axes = likely_axes(examples, dynamic_image_size)
-    limits = {
-        axis: AxisLimit(default=size) if axis == "sequence" else image_limit(size)
-        for name, each in axes.items()
-        for index, axis in each.items()
-        if axis != "batch" and (size := examples[name].shape[index])
-    }
+    axes = guess_axes(examples, dynamic_image_size)
     source = f"{type(module).__module__}.{type(module).__qualname__}"
-    ranges = seen_ranges(examples) if is_real else {}
-    return ExportJob(module, call, examples, source, axes=axes, limits=limits, value_ranges=ranges)
+    return ExportJob(
+        module=module, call=call, examples=examples, source=source, axes=axes, limits=_limits(examples, axes)
+    )
 
 
-def _step_name(step: Any) -> str:
-    return str(next(getattr(step, field) for field in ("key", "idx", "name") if hasattr(step, field)))
+def _keyword_arguments(module: torch.nn.Module, example: Mapping[str, Any]) -> dict[str, Any]:
+    parameters = inspect.signature(module.forward).parameters
+    takes_any_keyword = any(parameter.kind == parameter.VAR_KEYWORD for parameter in parameters.values())
+    unknown = [name for name in example if name not in parameters]
+    if unknown and not takes_any_keyword:
+        raise InputError(
+            f"The module's forward has no argument '{unknown[0]}'.", choices_hint(unknown[0], parameters, "Arguments")
+        )
+    return dict(example)
 
 
-def seen_ranges(examples: Tensors) -> dict[str, ValueRange]:
-    return {name: found for name, tensor in examples.items() if (found := _seen_range(tensor))}
+def _positional_arguments(module: torch.nn.Module, example: Any) -> dict[str, Any]:
+    """Name each value after the parameter that it fills, or `input_N` where it goes into `*args`."""
+    values = list(example) if isinstance(example, tuple | list) else [example]
+    parameters = inspect.signature(module.forward).parameters
+    names = [name for name, parameter in parameters.items() if parameter.kind in _POSITIONAL]
+    names += [f"input_{index}" for index in range(len(names), len(values))]
+    return dict(zip(names, values, strict=False))
 
 
-def _on_cpu(value: Any) -> torch.Tensor:
-    # A copy, since torch.export takes one tensor passed twice for a single input.
+def _leaf_name(path: Sequence[Any]) -> str:
+    """Join the keys, indices and attributes that lead to a value: `levels[0]` is named `levels_0`."""
+    words = []
+    for step in path:
+        attribute = next(name for name in ("key", "idx", "name") if hasattr(step, name))
+        words.append(str(getattr(step, attribute)))
+    return "_".join(words)
+
+
+def _cpu_copy(value: Any) -> torch.Tensor:
+    # It is always a copy, since torch.export takes one tensor passed twice for a single input.
     tensor = torch.as_tensor(value).detach().cpu().clone()
-    return tensor.float() if tensor.dtype in (torch.float16, torch.bfloat16) else tensor
+    return tensor.float() if tensor.dtype in _HALF_TYPES else tensor
 
 
-def _seen_range(example: torch.Tensor) -> ValueRange | None:
-    """Integers are trusted as far as the example went. Floats only if it suggests they must be positive."""
-    if example.numel() == 0 or example.dtype == torch.bool:
-        return None
-    low, high = example.min().item(), example.max().item()
-    if example.is_floating_point() and not 0 <= low < high:
-        return None
-    return ValueRange(low, high)
+def _limits(examples: Tensors, axes: Axes) -> dict[str, AxisLimit]:
+    """Make the example's sequence length and image size the ones that `build` tunes for."""
+    limits = {}
+    for axis, size in axis_sizes(examples, axes).items():
+        if axis == "sequence":
+            limits[axis] = AxisLimit(default=size)
+        elif axis != "batch" and size:
+            limits[axis] = image_limit(size)
+    return limits

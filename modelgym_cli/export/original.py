@@ -6,8 +6,9 @@ from typing import Any
 import torch
 
 from modelgym_cli.errors import InputError, first_line, listing
-from modelgym_cli.export.job import ExportJob, Tensors, named_tensors
+from modelgym_cli.export.job import ExportJob, Tensors
 from modelgym_cli.export.modules import for_inference
+from modelgym_cli.export.outputs import named_tensors
 from modelgym_cli.export.quiet import quiet_libraries
 from modelgym_cli.export.request import ExportRequest
 from modelgym_cli.export.sources import open_jobs

@@ -1,6 +1,7 @@
-"""A sentence-transformers model's own pooling, projection and normalization, read from its config."""
+"""Rebuilds a sentence-transformers model's pooling, projection and normalization from its config."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ from safetensors.torch import load_file
 from modelgym_cli.errors import InputError
 from modelgym_cli.export.checkpoint import Checkpoint
 
-# In the order in which sentence-transformers joins them.
+# Each pooling mode's config key, in the order in which sentence-transformers concatenates their vectors.
 _MODE_FLAGS = {
     "cls": "pooling_mode_cls_token",
     "max": "pooling_mode_max_tokens",
@@ -21,33 +22,48 @@ _MODE_FLAGS = {
 _USE_FEATURES = "--task feature-extraction exports the token vectors without it."
 
 
-def module_list(checkpoint: Checkpoint) -> list[tuple[str, str]]:
-    """Each step's kind and folder. Empty for a model that is not a sentence encoder."""
-    steps = [(step["type"].rpartition(".")[2], step["path"]) for step in checkpoint.json("modules.json") or ()]
-    return steps if any(kind == "Pooling" for kind, _ in steps) else []
+@dataclass(frozen=True, kw_only=True)
+class SentenceModule:
+    """One entry of a sentence-transformers model's modules.json."""
+
+    kind: str
+    """The name of its class, such as Pooling or Dense."""
+    folder: str
+
+
+def sentence_modules(checkpoint: Checkpoint) -> list[SentenceModule]:
+    """Return a sentence encoder's modules in the order in which they run. Any other model has none."""
+    entries = checkpoint.json("modules.json") or ()
+    modules = [SentenceModule(kind=entry["type"].rpartition(".")[2], folder=entry["path"]) for entry in entries]
+    return modules if any(module.kind == "Pooling" for module in modules) else []
 
 
 class SentenceHead(torch.nn.Module):
+    """Turns token vectors into one vector for each text, as the checkpoint's modules.json says."""
+
     def __init__(self, checkpoint: Checkpoint) -> None:
         super().__init__()
-        steps = module_list(checkpoint)
-        if not steps:
+        modules = sentence_modules(checkpoint)
+        if not modules:
             raise InputError(f"{checkpoint.name} has no modules.json that says how to pool.", _USE_FEATURES)
+        # The layers after pooling. This attribute's name goes into the names of exported nodes and weights.
         self.after = torch.nn.Sequential()
-        for kind, folder in steps:
-            if kind == "Pooling":
-                self.modes = _modes(_config(checkpoint, folder))
-            elif kind == "Dense":
-                self.after.extend(_dense(checkpoint, folder))
-            elif kind == "Normalize":
+        for module in modules:
+            if module.kind == "Pooling":
+                self.modes = _pooling_modes(_config(checkpoint, module.folder))
+            elif module.kind == "Dense":
+                self.after.extend(_dense_layers(checkpoint, module.folder))
+            elif module.kind == "Normalize":
                 self.after.append(_Normalize())
-            elif kind != "Transformer":
-                raise InputError(f"mgym cannot export {checkpoint.name}'s {kind} module.", _USE_FEATURES)
+            elif module.kind != "Transformer":
+                raise InputError(f"mgym cannot export {checkpoint.name}'s {module.kind} module.", _USE_FEATURES)
 
     def forward(self, tokens: torch.Tensor, attention_mask: torch.Tensor) -> torch.Tensor:
+        """Return embeddings of shape [batch, width] for tokens of shape [batch, sequence, hidden]."""
         mask = attention_mask.unsqueeze(-1).to(tokens.dtype)
-        pooled = [_pool(mode, tokens, mask) for mode in self.modes]
-        embedding: torch.Tensor = self.after(torch.cat(pooled, dim=1) if len(pooled) > 1 else pooled[0])
+        vectors = [_pool(mode, tokens, mask) for mode in self.modes]
+        pooled = torch.cat(vectors, dim=1) if len(vectors) > 1 else vectors[0]
+        embedding: torch.Tensor = self.after(pooled)
         return embedding
 
 
@@ -63,7 +79,7 @@ def _config(checkpoint: Checkpoint, folder: str) -> Mapping[str, Any]:
     return config
 
 
-def _modes(config: Mapping[str, Any]) -> list[str]:
+def _pooling_modes(config: Mapping[str, Any]) -> list[str]:
     stated = config.get("pooling_mode") or [mode for mode, flag in _MODE_FLAGS.items() if config.get(flag)]
     modes = [stated] if isinstance(stated, str) else list(stated)
     if not modes or not set(modes) <= set(_MODE_FLAGS):
@@ -76,19 +92,27 @@ def _pool(mode: str, tokens: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
         return tokens[:, 0]
     if mode == "max":
         return tokens.masked_fill(mask == 0, -1e9).amax(dim=1)
+    # Every other mode is a weighted average of the tokens.
+    weights = mask
     if mode in ("weightedmean", "lasttoken"):
-        mask = mask * torch.arange(1, tokens.shape[1] + 1, dtype=tokens.dtype)[:, None]
+        positions = torch.arange(1, tokens.shape[1] + 1, dtype=tokens.dtype)[:, None]
+        weights = mask * positions
     if mode == "lasttoken":
-        mask = ((mask == mask.amax(dim=1, keepdim=True)) & (mask > 0)).to(tokens.dtype)
-    count = mask.sum(dim=1).clamp(min=1e-9)
-    return (tokens * mask).sum(dim=1) / (count.sqrt() if mode == "mean_sqrt_len_tokens" else count)
+        is_last = (weights == weights.amax(dim=1, keepdim=True)) & (weights > 0)
+        weights = is_last.to(tokens.dtype)
+    total_weight = weights.sum(dim=1).clamp(min=1e-9)
+    weighted_sum = (tokens * weights).sum(dim=1)
+    if mode == "mean_sqrt_len_tokens":
+        return weighted_sum / total_weight.sqrt()
+    return weighted_sum / total_weight
 
 
-def _dense(checkpoint: Checkpoint, folder: str) -> torch.nn.Sequential:
-    config, weights = _config(checkpoint, folder), checkpoint.file(f"{folder}/model.safetensors")
+def _dense_layers(checkpoint: Checkpoint, folder: str) -> torch.nn.Sequential:
+    config = _config(checkpoint, folder)
+    weights = checkpoint.file(f"{folder}/model.safetensors")
     activation = getattr(torch.nn, config["activation_function"].rpartition(".")[2], None)
     if weights is None or activation is None:
         raise InputError(f"{folder} needs model.safetensors and an activation from torch.nn.", _USE_FEATURES)
     linear = torch.nn.Linear(config["in_features"], config["out_features"], bias=config["bias"])
-    linear.load_state_dict({name.removeprefix("linear."): each for name, each in load_file(weights).items()})
+    linear.load_state_dict({name.removeprefix("linear."): tensor for name, tensor in load_file(weights).items()})
     return torch.nn.Sequential(linear, activation())

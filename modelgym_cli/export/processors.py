@@ -1,4 +1,4 @@
-"""A checkpoint's tokenizer and its image or audio settings, to size the examples and to save beside the model."""
+"""Reads a checkpoint's tokenizer and its image or audio settings."""
 
 import functools
 import json
@@ -14,14 +14,21 @@ from modelgym_cli.export.checkpoint import Checkpoint
 _log = logging.getLogger(__name__)
 
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "vocab.txt", "vocab.json", "spiece.model")
+# Pillow's codes for its resampling filters.
+_BILINEAR = 2
+_BICUBIC = 3
 
 
 class Processors:
+    """A checkpoint's preprocessing, which sizes the examples and is saved beside the ONNX file."""
+
     def __init__(self, checkpoint: Checkpoint, config: Any) -> None:
-        self._checkpoint, self._config = checkpoint, config
+        self._checkpoint = checkpoint
+        self._config = config
 
     @functools.cached_property
     def tokenizer(self) -> Any:
+        """The tokenizer, or None if the checkpoint has none that loads."""
         if not any(self._checkpoint.file(name) for name in _TOKENIZER_FILES):
             return None
         try:
@@ -32,12 +39,14 @@ class Processors:
 
     @functools.cached_property
     def settings(self) -> dict[str, Any]:
-        """Read as JSON, since loading an image processor needs torchvision. Empty if there are none."""
+        """The settings of the image processor or the audio feature extractor. They are empty if it has neither."""
+        # They are read as JSON, since loading an image processor needs torchvision.
         joint = self._checkpoint.json("processor_config.json") or {}
         own = self._checkpoint.json("preprocessor_config.json")
         return own or joint.get("image_processor") or joint.get("feature_extractor") or _timm_settings(self._config)
 
     def write(self, folder: Path) -> None:
+        """Save the tokenizer and the settings into the folder."""
         if self.tokenizer is not None:
             self.tokenizer.save_pretrained(folder)
         if self.settings:
@@ -45,7 +54,7 @@ class Processors:
 
 
 def _timm_settings(config: Any) -> dict[str, Any]:
-    """timm keeps its preprocessing in the model's config. This is the same in transformers' terms."""
+    """Translate the preprocessing that timm keeps in the model's config into transformers' terms."""
     timm = getattr(config, "pretrained_cfg", None)
     if not timm:
         return {}
@@ -53,7 +62,7 @@ def _timm_settings(config: Any) -> dict[str, Any]:
     return {
         "do_resize": True,
         "size": {"shortest_edge": int(min(height, width) / timm.get("crop_pct", 1.0))},
-        "resample": 3 if timm.get("interpolation") == "bicubic" else 2,
+        "resample": _BICUBIC if timm.get("interpolation") == "bicubic" else _BILINEAR,
         "do_center_crop": True,
         "crop_size": {"height": height, "width": width},
         "do_normalize": True,

@@ -1,4 +1,4 @@
-"""Keeps PyTorch's and transformers' chatter off the terminal, unless debug logging is on."""
+"""Keeps PyTorch's and transformers' own output off the terminal."""
 
 import contextlib
 import io
@@ -9,22 +9,34 @@ from collections.abc import Iterator
 
 _log = logging.getLogger(__name__)
 
-_CHATTY = ("huggingface_hub", "onnx_ir", "onnxscript", "timm", "torch", "transformers")
+_LIBRARIES = ("huggingface_hub", "onnx_ir", "onnxscript", "timm", "torch", "transformers")
 
 
 @contextlib.contextmanager
 def quiet_libraries() -> Iterator[None]:
-    with contextlib.ExitStack() as stack:
+    """Discard what the libraries print, warn of and log. With debug logging on, send it all to standard error."""
+    if _log.isEnabledFor(logging.DEBUG):
         # Standard output belongs to results.
-        if _log.isEnabledFor(logging.DEBUG):
-            stack.enter_context(contextlib.redirect_stdout(sys.stderr))
-        else:
-            stack.enter_context(contextlib.redirect_stdout(io.StringIO()))
-            # Progress bars and graph dumps are written to it directly.
-            stack.enter_context(contextlib.redirect_stderr(io.StringIO()))
-            stack.enter_context(warnings.catch_warnings(action="ignore"))
-            names = [name for name in logging.root.manager.loggerDict if name.partition(".")[0] in _CHATTY]
-            for logger in map(logging.getLogger, {*names, *_CHATTY}):
-                stack.callback(logger.setLevel, logger.level)
-                logger.setLevel(logging.CRITICAL)
+        with contextlib.redirect_stdout(sys.stderr):
+            yield
+        return
+    with (
+        contextlib.redirect_stdout(io.StringIO()),
+        # Progress bars and graph dumps are written straight to standard error.
+        contextlib.redirect_stderr(io.StringIO()),
+        warnings.catch_warnings(action="ignore"),
+        _silenced_loggers(),
+    ):
+        yield
+
+
+@contextlib.contextmanager
+def _silenced_loggers() -> Iterator[None]:
+    # A child logger may have a level of its own, so silencing its parent is not enough.
+    children = [name for name in logging.root.manager.loggerDict if name.partition(".")[0] in _LIBRARIES]
+    with contextlib.ExitStack() as stack:
+        for name in {*_LIBRARIES, *children}:
+            logger = logging.getLogger(name)
+            stack.callback(logger.setLevel, logger.level)
+            logger.setLevel(logging.CRITICAL)
         yield

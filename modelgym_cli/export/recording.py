@@ -1,4 +1,4 @@
-"""Keeps, in and beside an exported file, what later commands need."""
+"""Records, in and beside an exported file, what later commands need."""
 
 import json
 from collections.abc import Mapping
@@ -15,14 +15,22 @@ from modelgym_cli.tensors.signature import AxisLimit
 def record_metadata(
     job: ExportJob, model: ir.Model, limits: Mapping[str, AxisLimit], processor: str | None
 ) -> ExportMetadata:
-    ranges = job.signature(model).value_ranges
-    metadata = ExportMetadata(job.source, job.revision, job.task, job.component, processor, limits, ranges)
+    """Store the model's source, its axes' limits and its inputs' valid values in its metadata, and return them."""
+    metadata = ExportMetadata(
+        source=job.source,
+        revision=job.revision,
+        task=job.task,
+        component=job.component,
+        processor=processor,
+        axis_limits=limits,
+        value_ranges=job.signature(model).value_ranges,
+    )
     model.metadata_props[METADATA_KEY] = json.dumps(metadata.to_json(), sort_keys=True)
     return metadata
 
 
 def save_processor(job: ExportJob, model_path: Path) -> str | None:
-    """Write the tokenizer or processor beside the model, and return its folder's name."""
+    """Write the tokenizer or processor beside the model, and return its folder's name if there is one."""
     if job.write_processor is None:
         return None
     folder = model_path.with_suffix(".processor")

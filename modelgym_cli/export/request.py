@@ -1,11 +1,14 @@
-"""What the user asked of an export, beyond where to write it."""
+"""Holds what the user asked of an export, beyond where to write it."""
 
 from dataclasses import dataclass
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class ExportRequest:
+    """The model to load, and the options that decide what it is traced on. See `OnnxExporter.from_huggingface`."""
+
     source: str
+    """A Hub id, a model folder, a `.pt2` archive or `file.py:factory`."""
     task: str | None = None
     revision: str | None = None
     trust_remote_code: bool = False

@@ -1,4 +1,4 @@
-"""Tells what kind of source a name is, and prepares its jobs."""
+"""Detects what kind of source a name is, and prepares its jobs."""
 
 import re
 from collections.abc import Iterator
@@ -7,41 +7,49 @@ from dataclasses import replace
 from pathlib import Path
 
 from modelgym_cli.errors import InputError, require
+from modelgym_cli.export.factories import call_factory
 from modelgym_cli.export.job import ExportJob
 from modelgym_cli.export.modules import job_for_module
-from modelgym_cli.export.programs import call_factory, job_for_program
+from modelgym_cli.export.programs import job_for_program
 from modelgym_cli.export.request import ExportRequest
 
 _FACTORY = re.compile(r"(?P<file>.+\.py)(:(?P<name>\w*))?")
+_HUGGING_FACE_OPTIONS = ("task", "revision", "component", "with_cache", "seq_len")
 
 
 def source_files(source: str) -> list[Path]:
-    """What an output must not replace."""
-    path = Path(found["file"] if (found := _FACTORY.fullmatch(source)) else source)
-    return [path, *path.glob("*.safetensors"), *path.glob("*.bin"), *path.glob("*.json")] if path.exists() else []
+    """Return the local files that the source is read from, which an output must not replace."""
+    factory = _FACTORY.fullmatch(source)
+    path = Path(factory["file"] if factory else source)
+    if not path.exists():
+        return []
+    return [path, *path.glob("*.safetensors"), *path.glob("*.bin"), *path.glob("*.json")]
 
 
 @contextmanager
 def open_jobs(request: ExportRequest) -> Iterator[list[ExportJob]]:
-    """One for each file to write."""
-    factory = _FACTORY.fullmatch(request.source)
-    if not factory and not request.source.lower().endswith(".pt2"):
+    """Load the source, and yield a job for each ONNX file to write."""
+    if factory := _FACTORY.fullmatch(request.source):
+        _refuse_hugging_face_options(request)
+        with (
+            call_factory(Path(factory["file"]), factory["name"]) as (module, example),
+            job_for_module(module, dummy_inputs=example, dynamic_image_size=request.dynamic_image_size) as job,
+        ):
+            yield [replace(job, source=Path(request.source).name)]
+    elif request.source.lower().endswith(".pt2"):
+        _refuse_hugging_face_options(request)
+        yield [job_for_program(Path(request.source))]
+    else:
         require("transformers", "export", "Loading a Hugging Face model")
         from modelgym_cli.export.hub import jobs_for_checkpoint
 
         yield jobs_for_checkpoint(request)
-        return
-    for name in ("task", "revision", "component", "with_cache", "seq_len"):
+
+
+def _refuse_hugging_face_options(request: ExportRequest) -> None:
+    for name in _HUGGING_FACE_OPTIONS:
         if getattr(request, name):
             raise InputError(
                 f"--{name.replace('_', '-')} is for Hugging Face models, and {request.source} is a program.",
                 "Drop the flag: the program and its example inputs decide what is exported.",
             )
-    if not factory:
-        yield [job_for_program(Path(request.source))]
-        return
-    with (
-        call_factory(Path(factory["file"]), factory["name"]) as (module, example),
-        job_for_module(module, None, example, None, request.dynamic_image_size) as job,
-    ):
-        yield [replace(job, source=Path(request.source).name)]

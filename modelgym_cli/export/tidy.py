@@ -1,4 +1,4 @@
-"""Cleans a fresh trace with passes that cannot change its results, and gives it lasting names."""
+"""Simplifies a fresh trace with passes that cannot change its results, and gives it stable names."""
 
 import ast
 import logging
@@ -17,6 +17,18 @@ _log = logging.getLogger(__name__)
 
 
 def tidy(model: ir.Model) -> None:
+    """Simplify the graph in place, name its nodes after their modules, and remove torch's metadata."""
+    _simplify(model)
+    _drop_unused_inputs(model)
+    _name_by_module(model)
+    # Stack traces would put local paths into the file.
+    common.ClearMetadataAndDocStringPass()(model)
+    for value in all_values(model):
+        value.metadata_props.clear()
+    common.NameFixPass()(model)
+
+
+def _simplify(model: ir.Model) -> None:
     common.InlinePass()(model)
     fold_constants(model, onnx_shape_inference=True)
     common.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(model)
@@ -29,30 +41,37 @@ def tidy(model: ir.Model) -> None:
     remove_unused(model)
     common.RemoveUnusedOpsetsPass()(model)
     common.OutputFixPass()(model)
-    _drop_unused_inputs(model)
-    _name_by_module(model)
-    # Stack traces would put this machine's paths into the file.
-    common.ClearMetadataAndDocStringPass()(model)
-    for value in all_values(model):
-        value.metadata_props.clear()
-    common.NameFixPass()(model)
 
 
 def _drop_unused_inputs(model: ir.Model) -> None:
-    for value in [value for value in model.graph.inputs if not value.uses()]:
+    unused = [value for value in model.graph.inputs if not value.uses()]
+    for value in unused:
         _log.warning("The model ignores its argument '%s', so the graph has no such input.", value.name)
         model.graph.inputs.remove(value)
 
 
 def _name_by_module(model: ir.Model) -> None:
-    """`encoder.layer.0.output.dense/MatMul` can be matched by a glob, and outlives torch's numbering."""
+    """Name each node so that a glob can match it, and so that its name outlives torch's numbering.
+
+    Before: node_MatMul_85, which gives val_92
+    After:  encoder.layer.0.output.dense/MatMul, which gives encoder.layer.0.output.dense/MatMul_output_0
+    """
     counts: Counter[str] = Counter()
     for node in model.graph.all_nodes():
-        scopes = ast.literal_eval(node.metadata_props.get("pkg.torch.onnx.name_scopes", "[]"))
-        module = scopes[-2].removeprefix("model").removeprefix(".") if len(scopes) > 1 else ""
+        module = _module_path(node)
         stem = f"{module}/{node.op_type}" if module else node.op_type
         node.name = f"{stem}_{counts[stem]}" if counts[stem] else stem
         counts[stem] += 1
         for index, value in enumerate(node.outputs):
             if value.name and value not in model.graph.outputs:
                 value.name = f"{node.name}_output_{index}"
+
+
+def _module_path(node: ir.Node) -> str:
+    """Return the path of the innermost module that made the node. It is empty for the model's own `forward`."""
+    # The scopes run from the outermost module inwards, and end with the operator.
+    scopes: list[str] = ast.literal_eval(node.metadata_props.get("pkg.torch.onnx.name_scopes", "[]"))
+    if len(scopes) < 2:
+        return ""
+    # `model` is the attribute under which tracing wraps the user's module.
+    return scopes[-2].removeprefix("model").removeprefix(".")

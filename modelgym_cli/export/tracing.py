@@ -3,7 +3,6 @@
 import logging
 import re
 import traceback
-from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,8 +12,9 @@ import onnx_ir as ir
 import torch
 
 from modelgym_cli.errors import InputError, MgymError, ToolError, first_line
-from modelgym_cli.export.axes import name_axes, settle_axes
-from modelgym_cli.export.job import ExportJob
+from modelgym_cli.export.axes import choose_dynamic_axes
+from modelgym_cli.export.job import Axes, ExportJob, Tensors
+from modelgym_cli.export.symbols import name_axes
 from modelgym_cli.export.tidy import tidy
 from modelgym_cli.graph.checking import checker_error, infer_shapes
 from modelgym_cli.graph.editing import opset_of
@@ -36,74 +36,96 @@ class _Positional(torch.nn.Module):
         super().__init__()
         self.model = job.module
         self.training = False
-        self._call, self._names = job.call, list(job.examples)
+        self._call = job.call
+        self._names = list(job.examples)
 
     def forward(self, *inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        named_inputs = dict(zip(self._names, inputs, strict=True))
         outputs: list[torch.Tensor] = []
-        for tensor in self._call(self.model, dict(zip(self._names, inputs, strict=True))).values():
+        for tensor in self._call(self.model, named_inputs).values():
             # A tensor has one name, so one that is returned twice, or is an input, needs a copy.
-            outputs.append(tensor.clone() if any(tensor is other for other in (*inputs, *outputs)) else tensor)
+            is_named_already = any(tensor is other for other in (*inputs, *outputs))
+            outputs.append(tensor.clone() if is_named_already else tensor)
         return tuple(outputs)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Trace:
+    """A graph that passes the ONNX checker, and has yet to be compared with PyTorch."""
+
     model: ir.Model
     limits: dict[str, AxisLimit]
     new_weights: tuple[str, ...]
-    """The weights that it uses and the checkpoint lacks."""
+    """The weights that the graph uses and the checkpoint lacks."""
 
 
 def trace(job: ExportJob, opset: int | None, dynamic_batch: bool, dynamic_seq: bool) -> Trace:
+    """Trace the job's module with torch.export, convert it to ONNX, and tidy and check the graph."""
     newest = onnx.defs.onnx_opset_version()
     if opset is not None and not _OLDEST_OPSET <= opset <= newest:
         raise InputError(f"--opset is {opset}.", f"Give {_OLDEST_OPSET} to {newest}. The default is {DEFAULT_OPSET}.")
     try:
-        output_names = [f"{name}_out" if name in job.examples else name for name in job.run(job.examples)]
-        axes, examples = settle_axes(job, dynamic_batch, dynamic_seq)
-        dynamic = tuple(dict.fromkeys(axes[name], torch.export.Dim.AUTO) for name in examples)
-        with torch.no_grad():
-            program = torch.export.export(
-                _Positional(job), tuple(examples.values()), dynamic_shapes=(dynamic,), strict=False
-            )
-        # onnxscript 0.7's optimizer takes `x + 1e-8` for `x + 0`, so `tidy` chooses the passes instead.
-        exported = torch.onnx.export(
-            program,
-            input_names=list(examples),
-            output_names=output_names,
-            opset_version=max(opset or 0, _TORCH_OPSET),
-            optimize=False,
-            verbose=False,
-        )
+        output_names = _output_names(job)
+        axes, examples = choose_dynamic_axes(job, dynamic_batch, dynamic_seq)
+        program = _torch_export(job, examples, axes)
+        model = _to_onnx(program, list(examples), output_names, opset)
     except MgymError:
         raise
     except Exception as error:  # The model's own code runs here, and may raise anything.
-        raise _tracing_failure(error) from error
-    assert exported is not None
-    model: ir.Model = exported.model
+        raise _tracing_error(error) from error
     limits = name_axes(model, axes, program.range_constraints, job.limits)
     tidy(model)
     _set_opset(model, opset)
     infer_shapes(model)
-    if fault := checker_error(model):
-        raise ToolError(f"The exported graph fails the ONNX checker: {fault}", "Try another --opset.")
-    return Trace(model, limits, _used_weights(program, job.missing_weights))
+    if problem := checker_error(model):
+        raise ToolError(f"The exported graph fails the ONNX checker: {problem}", "Try another --opset.")
+    # A checkpoint may rightly lack what only training uses, or what feeds an output that was left out.
+    used_weights = _used_weights(program)
+    new_weights = tuple(name for name in job.missing_weights if name in used_weights)
+    return Trace(model=model, limits=limits, new_weights=new_weights)
 
 
-def _used_weights(program: Any, names: Sequence[str]) -> tuple[str, ...]:
-    """A checkpoint may rightly lack what only training uses, or what feeds an output that was left out."""
-    graph, signature = program.graph, program.graph_signature
-    needed = set()
-    for node in reversed(graph.nodes):
-        if node.op == "output" or node in needed:
-            needed |= {node, *node.all_input_nodes}
-    held = {**signature.inputs_to_parameters, **signature.inputs_to_buffers}
-    used = {held[node.name].removeprefix("model.") for node in needed if node.name in held}
-    return tuple(name for name in names if name in used)
+def _output_names(job: ExportJob) -> list[str]:
+    """Run the module to learn its outputs' names. One that an input has too gets a suffix."""
+    return [f"{name}_out" if name in job.examples else name for name in job.run(job.examples)]
+
+
+def _torch_export(job: ExportJob, examples: Tensors, axes: Axes) -> Any:
+    dynamic_shapes = tuple(dict.fromkeys(axes[name], torch.export.Dim.AUTO) for name in examples)
+    with torch.no_grad():
+        return torch.export.export(
+            _Positional(job), tuple(examples.values()), dynamic_shapes=(dynamic_shapes,), strict=False
+        )
+
+
+def _to_onnx(program: Any, input_names: list[str], output_names: list[str], opset: int | None) -> ir.Model:
+    exported = torch.onnx.export(
+        program,
+        input_names=input_names,
+        output_names=output_names,
+        opset_version=max(opset or 0, _TORCH_OPSET),
+        # onnxscript 0.7's optimizer takes `x + 1e-8` for `x + 0`, so `tidy` chooses the passes instead.
+        optimize=False,
+        verbose=False,
+    )
+    assert exported is not None
+    model: ir.Model = exported.model
+    return model
+
+
+def _used_weights(program: Any) -> set[str]:
+    """Return the names of the parameters and buffers that some output depends on."""
+    live_nodes = set()
+    for node in reversed(program.graph.nodes):
+        if node.op == "output" or node in live_nodes:
+            live_nodes |= {node, *node.all_input_nodes}
+    signature = program.graph_signature
+    weights = {**signature.inputs_to_parameters, **signature.inputs_to_buffers}
+    return {weights[node.name].removeprefix("model.") for node in live_nodes if node.name in weights}
 
 
 def _set_opset(model: ir.Model, opset: int | None) -> None:
-    """The opset given to torch is only a request, so it is read back here."""
+    """Convert the graph to the opset asked for, since torch takes that only as a request."""
     try:
         convert_opset(model, opset or DEFAULT_OPSET)
     except OpsetError as error:
@@ -112,24 +134,26 @@ def _set_opset(model: ir.Model, opset: int | None) -> None:
         _log.warning("Writing opset %d. %s", opset_of(model), error.message)
 
 
-def _tracing_failure(error: BaseException) -> ToolError:
-    """The last line of the model's own code, in place of pages of torch's log."""
+def _tracing_error(error: BaseException) -> ToolError:
+    """Return an error that shows the first cause and the model's own line, in place of pages of torch's log."""
     while error.__cause__ is not None:
         error = error.__cause__
-    libraries = (
-        str(Path(torch.__file__).parent),
-        str(Path(__file__).parent),
-        str(Path(re.__file__).parent.parent),
-    )
-    frames = [
-        frame
-        for frame in traceback.extract_tb(error.__traceback__)
-        if frame.line and (not frame.filename.startswith(libraries) or "transformers" in frame.filename)
-    ]
-    place = f"\n  {frames[-1].filename}:{frames[-1].lineno}: {frames[-1].line}" if frames else ""
+    frame = _last_frame_in_model(error)
+    place = f"\n  {frame.filename}:{frame.lineno}: {frame.line}" if frame else ""
     return ToolError(
         f"PyTorch could not export the model: {first_line(error)[:300]}{place}",
         "A branch or a size that depends on a tensor's values cannot be traced: use torch.where or torch.cond. "
         "Fixed shapes may help (--no-dynamic-seq, --no-dynamic-batch), or one tower (--component). "
         "-v shows PyTorch's own log.",
     )
+
+
+def _last_frame_in_model(error: BaseException) -> traceback.FrameSummary | None:
+    """Return the innermost frame in the user's code or in transformers, which holds a Hub model's code."""
+    python_library = Path(re.__file__).parent.parent
+    other_code = (str(Path(torch.__file__).parent), str(Path(__file__).parent), str(python_library))
+    for frame in reversed(traceback.extract_tb(error.__traceback__)):
+        is_model_code = "transformers" in frame.filename or not frame.filename.startswith(other_code)
+        if is_model_code and frame.line:
+            return frame
+    return None
