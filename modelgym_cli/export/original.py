@@ -41,8 +41,6 @@ class TorchReference:
             ) from error
         return {name: tensor.numpy() for name, tensor in self._match_outputs(outputs).items()}
 
-    __call__ = run
-
     def _match_outputs(self, outputs: Tensors) -> Tensors:
         """Pair PyTorch's outputs with the ONNX file's by name, or failing that by position."""
         names = [spec.name for spec in self.outputs]
