@@ -15,9 +15,19 @@ _SMALL = {**_TEXT, "intermediate_size": 128, "max_position_embeddings": 160, "in
 _TOKENS = {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
 _IMAGE = {**_SMALL, "image_size": 64, "patch_size": 8}
 _TOWERS = {"text_config": {**_SMALL, **_TOKENS}, "vision_config": _IMAGE}
-_HALF = {"layers": 2, "attention_heads": 2, "ffn_dim": 128}
-_HALVES = {"vocab_size": 100, "d_model": 64, "init_std": 0.08, "decoder_start_token_id": 1}
-_HALVES |= {f"{half}_{key}": value for half in ("encoder", "decoder") for key, value in _HALF.items()}
+_SEQ2SEQ = {
+    "vocab_size": 100,
+    "d_model": 64,
+    "init_std": 0.08,
+    "decoder_start_token_id": 1,
+    "encoder_layers": 2,
+    "encoder_attention_heads": 2,
+    "encoder_ffn_dim": 128,
+    "decoder_layers": 2,
+    "decoder_attention_heads": 2,
+    "decoder_ffn_dim": 128,
+}
+# Each architecture's class in transformers, and its config.
 ARCHITECTURES = {
     "bert": ("BertForSequenceClassification", _SMALL),
     "roberta": ("RobertaForMaskedLM", _SMALL),
@@ -39,7 +49,7 @@ ARCHITECTURES = {
     "electra": ("ElectraForQuestionAnswering", _SMALL),
     "qwen3": ("Qwen3ForCausalLM", {**_SMALL, "num_key_value_heads": 1, "head_dim": 32}),
     "t5": ("T5ForConditionalGeneration", {**_TEXT, "d_kv": 32, "d_ff": 128, "num_decoder_layers": 2}),
-    "whisper": ("WhisperForConditionalGeneration", {**_HALVES, **_TOKENS, "max_source_positions": 50}),
+    "whisper": ("WhisperForConditionalGeneration", {**_SEQ2SEQ, **_TOKENS, "max_source_positions": 50}),
     "clip": ("CLIPModel", {**_TOWERS, "projection_dim": 32}),
     "siglip": ("SiglipModel", _TOWERS),
     "swin": (
@@ -64,7 +74,7 @@ ARCHITECTURES = {
 }
 # Those with a head, or a pairing of parts, that no model above has.
 OTHER_KINDS = {
-    "bart": ("BartForConditionalGeneration", {**_HALVES, "max_position_embeddings": 160}),
+    "bart": ("BartForConditionalGeneration", {**_SEQ2SEQ, "max_position_embeddings": 160}),
     "yolos": ("YolosForObjectDetection", {**_IMAGE, "image_size": [64, 64], "num_detection_tokens": 5}),
     "llava": (
         "LlavaForConditionalGeneration",
@@ -81,6 +91,7 @@ OTHER_KINDS = {
 
 
 def save(folder, architecture="bert", model_class=None, dtype=torch.float32):
+    """Save a seeded model into the folder, and return its path. `model_class` gives it another head."""
     class_name, options = (ARCHITECTURES | OTHER_KINDS)[architecture]
     kind = getattr(transformers, model_class or class_name)
     torch.manual_seed(1)
@@ -96,6 +107,7 @@ def save(folder, architecture="bert", model_class=None, dtype=torch.float32):
 
 
 def tokenizer():
+    """Return a BERT-style tokenizer that knows only `WORDS`."""
     made = Tokenizer(models.WordLevel({word: index for index, word in enumerate(WORDS)}, "[UNK]"))
     made.pre_tokenizer = pre_tokenizers.Whitespace()
     made.post_processor = processors.BertProcessing(("[SEP]", 3), ("[CLS]", 2))
@@ -103,6 +115,7 @@ def tokenizer():
 
 
 def add_tokenizer(folder):
+    """Save `tokenizer()` into a checkpoint's folder."""
     names = ["input_ids", "token_type_ids", "attention_mask"]
     transformers.PreTrainedTokenizerFast(
         tokenizer_object=tokenizer(), pad_token="[PAD]", unk_token="[UNK]", model_input_names=names
@@ -110,6 +123,7 @@ def add_tokenizer(folder):
 
 
 def add_pooling(folder, flag):
+    """Make a checkpoint a sentence encoder that pools as `flag` says, and then normalizes."""
     steps = {"": "Transformer", "1_Pooling": "Pooling", "2_Normalize": "Normalize"}
     modules = [{"path": path, "type": f"sentence_transformers.models.{kind}"} for path, kind in steps.items()]
     (folder / "modules.json").write_text(json.dumps(modules))
