@@ -10,6 +10,7 @@ import json
 import subprocess
 import sys
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 
 MODELS = (
@@ -33,6 +34,7 @@ MODELS = (
 
 
 def mgym(*words: object) -> dict:
+    """Run an mgym command, and return its JSON result."""
     command = [sys.executable, "-m", "modelgym_cli", *map(str, words), "--json", "--quiet"]
     result = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=False).stdout)
     if "error" in result:
@@ -40,11 +42,22 @@ def mgym(*words: object) -> dict:
     return result
 
 
+def worst_error(verified: dict) -> float:
+    """Return the largest relative L2 error in a result of `verify`."""
+    errors = []
+    for stage in verified["stages"]:
+        errors += [output["relative_l2"] or 0 for output in stage["outputs"]]
+    return max(errors)
+
+
 def check(model: str, folder: Path) -> bool:
-    exported, passed = mgym("export", model, "-o", folder / "model.onnx"), True
+    """Export, build and verify the model, print a row for each of its files, and return whether all passed."""
+    exported = mgym("export", model, "-o", folder / "model.onnx")
+    passed = True
     for part in exported["parts"] or [exported]:
-        verified = mgym("verify", part["output"], mgym("build", part["output"])["engine"], "--no-engine")
-        worst = max(output["relative_l2"] or 0 for stage in verified["stages"] for output in stage["outputs"])
+        built = mgym("build", part["output"])
+        verified = mgym("verify", part["output"], built["engine"], "--no-engine")
+        worst = worst_error(verified)
         name = f"{model}, {part['component']}" if part["component"] else model
         outcome = "passed" if verified["passed"] else "FAILED"
         print(f"| {name} | {part['task']} | {part['relative_l2']:.0e} | {worst:.1e} | {outcome} |", flush=True)
@@ -52,17 +65,22 @@ def check(model: str, folder: Path) -> bool:
     return passed
 
 
+def main(work: Path, models: Sequence[str]) -> int:
+    """Print the table, and return 1 if any model failed."""
+    work.mkdir(parents=True, exist_ok=True)
+    print("| Model | Task | ONNX against PyTorch | fp16 against ONNX | verify |\n|---|---|---|---|---|")
+    all_passed = True
+    for model in models:
+        with tempfile.TemporaryDirectory(dir=work) as scratch:
+            try:
+                all_passed &= check(model, Path(scratch))
+            except RuntimeError as error:
+                print(f"| {model} | | | | {error} |", flush=True)
+                all_passed = False
+    return 0 if all_passed else 1
+
+
 if __name__ == "__main__":
     if len(sys.argv) < 2 or sys.argv[1].startswith("-"):
         sys.exit(__doc__)
-    Path(sys.argv[1]).mkdir(parents=True, exist_ok=True)
-    print("| Model | Task | ONNX against PyTorch | fp16 against ONNX | verify |\n|---|---|---|---|---|")
-    failures = 0
-    for each in sys.argv[2:] or MODELS:
-        with tempfile.TemporaryDirectory(dir=sys.argv[1]) as scratch:
-            try:
-                failures += not check(each, Path(scratch))
-            except RuntimeError as error:
-                print(f"| {each} | | | | {error} |", flush=True)
-                failures += 1
-    sys.exit(bool(failures))
+    sys.exit(main(Path(sys.argv[1]), sys.argv[2:] or MODELS))

@@ -17,12 +17,14 @@ TESTED_TORCH = "torch==2.13.0"
 
 
 def run(program: str, *arguments: str) -> None:
+    """Show and run a program from the virtual environment, and exit if it fails."""
     print("\n$", program, *arguments, flush=True)
     if code := subprocess.call([ENVIRONMENT / "bin" / program, *arguments], cwd=ROOT):
         sys.exit(code)
 
 
 def gpu_name() -> str:
+    """Return the first GPU's name, which is empty if there is none."""
     try:
         query = ["nvidia-smi", "--id=0", "--query-gpu=name", "--format=csv,noheader"]
         return subprocess.run(query, capture_output=True, text=True, check=True).stdout.strip()
@@ -42,7 +44,9 @@ if __name__ == "__main__":
     run("mgym", "export", MODEL, "-o", "out/model.onnx")
     run("mgym", "build", "out/model.onnx")
     run("mgym", "inspect", "out/model.engine")
-    run("mgym", "verify", "out/model.onnx", "out/model.engine", *([] if gpu else ["--no-engine"]))
-    if not gpu:
+    if gpu:
+        run("mgym", "verify", "out/model.onnx", "out/model.engine")
+    else:
+        run("mgym", "verify", "out/model.onnx", "out/model.engine", "--no-engine")
         print("\nThe engine was built but NOT run, since this machine has no GPU. Only its graph was checked.")
         print("On a GPU machine, run: mgym verify out/model.onnx out/model.engine")

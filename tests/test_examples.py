@@ -15,6 +15,7 @@ EXAMPLES = ROOT / "examples"
 
 
 def run(script, *arguments):
+    """Run a shell example through to a passing `verify`, and return its engine's manifest."""
     path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
     environment = {**os.environ, "PATH": path, "VERIFY": "" if find_gpu() else "--no-engine"}
     result = subprocess.run(["bash", EXAMPLES / script, *arguments], env=environment, capture_output=True, text=True)

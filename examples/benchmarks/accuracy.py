@@ -1,4 +1,4 @@
-"""How close an 8-bit graph stays to fp32, on samples that it was not calibrated on. No GPU is used.
+"""Measures how close an 8-bit graph stays to fp32, on samples that it was not calibrated on. No GPU is used.
 
     python examples/benchmarks/accuracy.py MODEL.onnx CALIBRATION_DATA TEST_DATA [int8|fp8] [table]
 
@@ -18,22 +18,36 @@ from modelgym_cli.rewriting.pipeline import rewrite
 from modelgym_cli.tensors.profiles import resolve_profiles
 
 
-def main(model: str, calibration: str, test: str, precision: str = "int8", route: str = "data") -> None:
-    source = Source.open(model)
-    profile = resolve_profiles(source.signature, ShapeSettings())[0]
+def first_output(runner: CpuModel, feeds: list[dict[str, np.ndarray]]) -> np.ndarray:
+    """Return the model's first output, with a row for each sample."""
+    name = runner.outputs[0].name
+    return np.concatenate([runner.run(feed)[name] for feed in feeds])
+
+
+def main(model: str, calibration_data: str, test_data: str, precision: str = "int8", route: str = "data") -> None:
+    """Quantize the model, and print how well it agrees with the original."""
+    original = Source.open(model)
+    profile = resolve_profiles(original.signature, ShapeSettings())[0]
+    quantized = original.clone()
     with tempfile.TemporaryDirectory() as folder:
-        settings = PrecisionSettings(precision, calib_data=calibration)
         if route == "table":
-            calibrate(model, calibration, table := Path(folder, "table"))
+            table = Path(folder, "table")
+            calibrate(model, calibration_data, table)
             settings = PrecisionSettings(precision, calib_table=table)
-        share = rewrite(source, settings, profile=profile)[0].quantization.share
-    feeds = list(Source.open(model).reader(DataOptions(), profile).read(test))
-    runners = CpuModel.exact(Source.open(model).model), CpuModel.rounded(source.model)
-    expected, actual = (np.concatenate([next(iter(each.run(feed).values())) for feed in feeds]) for each in runners)
+        else:
+            settings = PrecisionSettings(precision, calib_data=calibration_data)
+        report, _ = rewrite(quantized, settings, profile=profile)
+
+    feeds = list(original.reader(DataOptions(), profile).read(test_data))
+    expected = first_output(CpuModel.exact(original.model), feeds)
+    actual = first_output(CpuModel.rounded(quantized.model), feeds)
     cosines = (expected * actual).sum(1) / np.linalg.norm(expected, axis=1) / np.linalg.norm(actual, axis=1)
     agreement = (expected.argmax(1) == actual.argmax(1)).mean()
+    share = report.quantization.share
     print(f"{len(cosines)} samples, {share:.1%} in 8 bits: mean cosine {cosines.mean():.4f}, top-1 {agreement:.1%}")
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:]) if len(sys.argv) > 3 else sys.exit(__doc__)
+    if len(sys.argv) < 4:
+        sys.exit(__doc__)
+    main(*sys.argv[1:])

@@ -1,5 +1,9 @@
-"""The models that speed.py times, and the routes from each to an engine."""
+"""Lists the models that speed.py times, and takes each of them to an engine by several routes.
 
+A stock route uses PyTorch's default export and plain TensorRT calls, with none of mgym's passes.
+"""
+
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -9,34 +13,120 @@ from modelgym_cli.trt.sdk import load_sdk
 
 BATCHES = (1, 8, 32)
 SEQUENCE = 128
+
+Feed = dict[str, np.ndarray]
+
+
+@dataclass(frozen=True)
+class Route:
+    """One way to run a model fast."""
+
+    tool: str
+    """stock, mgym or torch.compile."""
+    variant: str = ""
+    """A precision, `pin` for a profile for each batch size, or `fixed` for a stock fp16 engine of one shape."""
+    batch: int | None = None
+    """The only batch size that the route is made for, if it has one."""
+
+    def __str__(self) -> str:
+        return " ".join(str(word) for word in (self.tool, self.variant, self.batch) if word)
+
+    @property
+    def export_kind(self) -> str:
+        """The ONNX file that it starts from: mgym's, or a stock one in fp32 or fp16."""
+        if self.tool != "stock":
+            return "mgym"
+        return "fp32" if self.variant == "fp32" else "fp16"
+
+
+STOCK_FP16 = Route("stock", "fp16")
+MGYM_FP16 = Route("mgym", "fp16")
+COMMON_ROUTES = (STOCK_FP16, MGYM_FP16, Route("mgym", "pin"))
+FIXED_ROUTES = tuple(Route("stock", "fixed", batch) for batch in BATCHES)
+COMPILED_ROUTES = tuple(Route("torch.compile", batch=batch) for batch in BATCHES)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Model:
+    """A transformers architecture, and what is measured on it."""
+
+    class_name: str
+    config: dict[str, object]
+    """Its settings beyond the class's defaults."""
+    inputs: tuple[str, ...]
+    routes: tuple[Route, ...] = COMMON_ROUTES
+    times_runtime: bool = False
+    """Whether `Engine.run`, `run_ragged` and loading are timed on it too."""
+
+
 TEXT = ("input_ids", "attention_mask")
-# Each model's class, its settings beyond the class's defaults, and its inputs.
+IMAGE = ("pixel_values",)
 MODELS = {
-    "bert": ("BertForSequenceClassification", {"num_labels": 10}, (*TEXT, "token_type_ids")),
-    "vit": ("ViTForImageClassification", {"num_labels": 1000}, ("pixel_values",)),
-    "resnet": ("ResNetForImageClassification", {"num_labels": 1000}, ("pixel_values",)),
-    "distilbert": ("DistilBertForSequenceClassification", {"num_labels": 10}, TEXT),
-    "gpt2": ("GPT2LMHeadModel", {"use_cache": False}, TEXT),
+    "bert": Model(
+        class_name="BertForSequenceClassification",
+        config={"num_labels": 10},
+        inputs=(*TEXT, "token_type_ids"),
+        routes=(
+            *COMMON_ROUTES,
+            Route("stock", "fp32"),
+            *FIXED_ROUTES,
+            Route("mgym", "int8"),
+            Route("mgym", "fp8"),
+            *COMPILED_ROUTES,
+        ),
+        times_runtime=True,
+    ),
+    "vit": Model(
+        class_name="ViTForImageClassification",
+        config={"num_labels": 1000},
+        inputs=IMAGE,
+        routes=(*COMMON_ROUTES, *COMPILED_ROUTES),
+    ),
+    "resnet": Model(class_name="ResNetForImageClassification", config={"num_labels": 1000}, inputs=IMAGE),
+    "distilbert": Model(class_name="DistilBertForSequenceClassification", config={"num_labels": 10}, inputs=TEXT),
+    "gpt2": Model(class_name="GPT2LMHeadModel", config={"use_cache": False}, inputs=TEXT),
+    # This one only shows quickly that the benchmark runs. Its timings mean nothing.
+    "tiny": Model(
+        class_name="BertForSequenceClassification",
+        config={"num_hidden_layers": 1, "hidden_size": 64, "num_attention_heads": 2, "intermediate_size": 128},
+        inputs=(*TEXT, "token_type_ids"),
+        routes=(*COMMON_ROUTES, FIXED_ROUTES[0], Route("mgym", "int8"), COMPILED_ROUTES[0]),
+        times_runtime=True,
+    ),
 }
+DEFAULT_MODELS = [name for name in MODELS if name != "tiny"]
 
 
-def feed(model: str, batch: int, length: int = SEQUENCE) -> dict[str, np.ndarray]:
-    rng, names = np.random.default_rng(batch), MODELS[model][2]
-    if names == ("pixel_values",):
+def onnx_path(work: Path, model: str, export_kind: str) -> Path:
+    """Return where an export is written."""
+    return work / f"{model}-{export_kind}.onnx"
+
+
+def engine_path(work: Path, model: str, route: Route) -> Path:
+    """Return where a route's engine is written."""
+    return work / f"{model}-{str(route).replace(' ', '-')}.engine"
+
+
+def make_feed(model: str, batch: int, length: int = SEQUENCE) -> Feed:
+    """Return seeded inputs for the model: images, or texts with no padding."""
+    rng = np.random.default_rng(batch)
+    names = MODELS[model].inputs
+    if names == IMAGE:
         return {"pixel_values": rng.standard_normal((batch, 3, 224, 224), np.float32)}
     ids = rng.integers(1000, 30000, (batch, length))
-    return dict(zip(names, (ids, np.ones_like(ids), np.zeros_like(ids)), strict=False))
+    arrays = {"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": np.zeros_like(ids)}
+    return {name: arrays[name] for name in names}
 
 
-def seeded(model: str):
+def seeded_module(model: str):
+    """Return the PyTorch model, with the same random weights in every process."""
     import torch
     import transformers
 
-    class_name, options, _ = MODELS[model]
-    kind = getattr(transformers, class_name)
+    model_class = getattr(transformers, MODELS[model].class_name)
     torch.manual_seed(0)
-    module = kind(kind.config_class(**options)).eval()
-    # transformers starts biases at 0, and an exporter would drop work that a trained model has.
+    module = model_class(model_class.config_class(**MODELS[model].config)).eval()
+    # transformers starts biases at 0, and an exporter would drop additions that a trained model has.
     for name, parameter in module.named_parameters():
         if name.endswith("bias"):
             parameter.data.normal_(0, 0.02)
@@ -44,25 +134,44 @@ def seeded(model: str):
 
 
 def export(work: Path, model: str, kind: str) -> None:
-    """`kind` is mgym, or the type of a stock export: PyTorch's default, with none of mgym's passes."""
-    import torch
-
-    module, target = seeded(model), work / f"{model}-{kind}.onnx"
+    """Write one ONNX file. `kind` is a route's `export_kind`."""
+    module = seeded_module(model)
+    target = onnx_path(work, model, kind)
     if kind == "mgym":
         module.save_pretrained(work / model)
         OnnxExporter.from_huggingface(work / model, output_path=target)
-        return
-    dtype = {"fp32": torch.float32, "fp16": torch.float16}[kind]
-    examples = {name: torch.from_numpy(array) for name, array in feed(model, 2, 16).items()}
-    examples = {name: each.to(dtype) if each.is_floating_point() else each for name, each in examples.items()}
-    axes = {name: {0: "batch", 1: "sequence"} if each.ndim == 2 else {0: "batch"} for name, each in examples.items()}
+    else:
+        export_stock(module, make_feed(model, 2, 16), target, kind)
+
+
+def export_stock(module, feed: Feed, target: Path, precision: str) -> None:
+    """Export with PyTorch's defaults, for any batch size and text length."""
+    import torch
+
+    dtype = {"fp32": torch.float32, "fp16": torch.float16}[precision]
+    examples = {}
+    axes = {}
+    for name, array in feed.items():
+        tensor = torch.from_numpy(array)
+        examples[name] = tensor.to(dtype) if tensor.is_floating_point() else tensor
+        axes[name] = {0: "batch", 1: "sequence"} if tensor.ndim == 2 else {0: "batch"}
     torch.onnx.export(
         module.to(dtype), (), target, kwargs=examples, dynamic_shapes=axes, output_names=["logits"], verbose=False
     )
 
 
+def build(work: Path, model: str, route: Route) -> None:
+    """Build the route's engine from its export. torch.compile has none to build."""
+    source = onnx_path(work, model, route.export_kind)
+    engine = engine_path(work, model, route)
+    if route.tool == "stock":
+        build_stock(source, engine, model, route.batch)
+    elif route.tool == "mgym":
+        build_mgym(source, engine, model, route.variant)
+
+
 def build_stock(source: Path, engine: Path, model: str, fixed_batch: int | None) -> None:
-    """Plain TensorRT calls."""
+    """Build with plain TensorRT calls, for one batch size or else for 1 to 32 tuned for 8."""
     trt = load_sdk().api
     logger = trt.Logger(trt.Logger.ERROR)
     builder = trt.Builder(logger)
@@ -70,18 +179,29 @@ def build_stock(source: Path, engine: Path, model: str, fixed_batch: int | None)
     parser = trt.OnnxParser(network, logger)
     if not parser.parse_from_file(str(source)):
         raise RuntimeError(parser.get_error(0))
-    profile, config = builder.create_optimization_profile(), builder.create_builder_config()
-    bounds = [feed(model, fixed_batch)] * 3 if fixed_batch else [feed(model, 1, 1), feed(model, 8), feed(model, 32)]
-    for name in bounds[0]:
-        profile.set_shape(name, *(each[name].shape for each in bounds))
+    if fixed_batch:
+        smallest = usual = largest = make_feed(model, fixed_batch)
+    else:
+        smallest = make_feed(model, 1, length=1)
+        usual = make_feed(model, 8)
+        largest = make_feed(model, 32)
+    profile = builder.create_optimization_profile()
+    for name in usual:
+        profile.set_shape(name, smallest[name].shape, usual[name].shape, largest[name].shape)
+    config = builder.create_builder_config()
     config.add_optimization_profile(profile)
     engine.write_bytes(builder.build_serialized_network(network, config))
 
 
 def build_mgym(source: Path, engine: Path, model: str, variant: str) -> None:
+    """Build with mgym: by its defaults, with pinned batch sizes, or in 8 bits from a calibration table."""
     if variant in ("int8", "fp8"):
         table = engine.with_suffix(".cache")
-        calibrate(source, [feed(model, 8)], table, method="mse" if variant == "int8" else "minmax", all_tensors=True)
-        TensorRTBuilder(variant, calib_table=table).build(source, engine)
+        method = "mse" if variant == "int8" else "minmax"
+        calibrate(source, [make_feed(model, 8)], table, method=method, all_tensors=True)
+        builder = TensorRTBuilder(variant, calib_table=table)
+    elif variant == "pin":
+        builder = TensorRTBuilder(pins=[{"batch": batch} for batch in BATCHES])
     else:
-        TensorRTBuilder(pins=[{"batch": batch} for batch in BATCHES if variant == "pin"]).build(source, engine)
+        builder = TensorRTBuilder()
+    builder.build(source, engine)

@@ -1,0 +1,116 @@
+"""The scripts in examples/benchmarks still run, on tiny models. No timing is judged."""
+
+import importlib
+import os
+import re
+import runpy
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from modelgym_cli import verify
+from tests.support import ROOT, graphs
+
+BENCHMARKS = ROOT / "examples" / "benchmarks"
+
+
+@pytest.fixture(autouse=True)
+def as_a_user_has_it(monkeypatch):
+    """Let the scripts import each other, and find the programs of this environment."""
+    monkeypatch.syspath_prepend(BENCHMARKS)
+    monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
+
+
+@pytest.fixture
+def run_script(monkeypatch, capsys):
+    """Run a script in this process, which saves importing everything again, and return the lines that it prints."""
+
+    def run(script, *arguments):
+        monkeypatch.setattr(sys, "argv", [script, *map(str, arguments)])
+        runpy.run_path(str(BENCHMARKS / script), run_name="__main__")
+        return capsys.readouterr().out.splitlines()
+
+    return run
+
+
+def row_names(lines):
+    """Return the first column of a table, whose columns are two or more spaces apart."""
+    return [line.split("  ")[0] for line in lines]
+
+
+@pytest.mark.parametrize("options", [(), ("fp8",), ("int8", "table")], ids=["int8", "fp8", "table"])
+def test_accuracy(run_script, options):
+    model = graphs.mlp("mlp.onnx")
+    calibration = graphs.write_samples("calibration.npz", model)
+    test = graphs.write_samples("test.npz", model, count=16, seed=1)
+    (line,) = run_script("accuracy.py", model, calibration, test, *options)
+    figures = re.fullmatch(r"16 samples, (?P<share>\S+)% in 8 bits: mean cosine (?P<cosine>\S+), top-1 \S+%", line)
+    assert figures, line
+    assert float(figures["share"]) > 0
+    assert 0.99 < float(figures["cosine"]) <= 1
+
+
+@pytest.mark.parametrize(
+    ("precision", "names", "tolerance"),
+    [("fp16", ["mgym"], 0.01), pytest.param("int8", ["mgym", "mgym, 320 samples"], 0.1, marks=pytest.mark.slow)],
+)
+def test_conversion_with_no_peer(run_script, precision, names, tolerance):
+    _, *rows = run_script("conversion.py", graphs.encoder("encoder.onnx"), "--precision", precision)
+    assert row_names(rows) == names
+    for row in rows:
+        assert 0 < float(row.split()[-1]) < tolerance
+
+
+def test_scale_inspect(run_script):
+    assert row_names(run_script("scale.py", "inspect", graphs.mlp("mlp.onnx"), "--runs", 1)) == ["mgym", "Polygraphy"]
+
+
+def test_scale_depth(monkeypatch, capsys):
+    # Saving and exporting a BERT starts PyTorch twice, and test_scale_large covers both steps.
+    scale = importlib.import_module("scale")
+    monkeypatch.setattr(scale, "save_bert", lambda folder, layers, width: folder.mkdir())
+    monkeypatch.setattr(scale, "measure", lambda command: graphs.encoder(command[-1]))
+    monkeypatch.setattr(sys, "argv", ["scale.py", "depth", ".", "--layers", "1"])
+    scale.main()
+    assert re.fullmatch(r" +1 layers +\S+ CPU s\n", capsys.readouterr().out)
+
+
+def test_scale_large(run_script):
+    lines = run_script("scale.py", "large", ".", "--layers", 1, "--width", 64, "--no-engine")
+    assert row_names(lines) == ["export", "inspect", "passes alone", "build", "verify"]
+
+
+def test_speed_exports_and_builds_each_route():
+    speed = importlib.import_module("speed")
+    routes = speed.routes
+    work = Path()
+    for kind in ("mgym", "fp16"):
+        routes.export(work, "tiny", kind)
+    for route in routes.MODELS["tiny"].routes:
+        routes.build(work, "tiny", route)
+    built = sorted(path.stem.removeprefix("tiny-") for path in work.glob("*.engine") if path.stat().st_size)
+    assert built == ["mgym-fp16", "mgym-int8", "mgym-pin", "stock-fixed-1", "stock-fp16"]
+    assert verify("tiny-mgym.onnx", "tiny-mgym-int8.engine", data=[routes.make_feed("tiny", 8)], no_engine=True).passed
+
+
+@pytest.mark.gpu
+@pytest.mark.real_gpu
+def test_speed():
+    command = [sys.executable, BENCHMARKS / "speed.py", "work", "tiny", "--patience", "400"]
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout + result.stderr
+    rows = [line.strip("| ").split(" | ") for line in result.stdout.splitlines() if line.startswith("| tiny")]
+    assert {row[1]: row[-1] for row in rows} == {
+        "stock fp16": "passed",
+        "mgym fp16": "passed",
+        "mgym pin": "passed",
+        "stock fixed 1": "passed",
+        "mgym int8": "passed",
+        "torch.compile 1": "-",
+    }
+    for _, route, _, at_batch_1, *_ in rows:
+        assert at_batch_1 != "-", f"{route} was not timed"
+    assert result.stdout.count("sentences a second") == 4
+    assert "Load and first run" in result.stdout
