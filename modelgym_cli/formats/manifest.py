@@ -117,7 +117,7 @@ class Manifest:
 
     @classmethod
     def from_json(cls, record: Mapping[str, Any]) -> Self:
-        """Read what `to_json` returned. A damaged record fails here, and not where it is later used."""
+        """Read a `record` that `to_json` returned. A damaged record fails here, and not where it is later used."""
         from_record(record, _RequiredKeys)
         PrecisionSettings.from_json(record["settings"])
         profiles = [_with_input_names(profile) for profile in record["profiles"]]

@@ -26,7 +26,7 @@ class Measurements:
 
     @classmethod
     def from_json(cls, record: Mapping[str, Any]) -> Self:
-        """Read what `to_json` returned."""
+        """Read a `record` that `to_json` returned."""
         return from_record(record, cls)
 
 
@@ -134,5 +134,5 @@ class PrecisionReport:
 
     @classmethod
     def from_json(cls, record: Mapping[str, Any]) -> Self:
-        """Read what `to_json` returned."""
+        """Read a `record` that `to_json` returned."""
         return from_record(record, cls)

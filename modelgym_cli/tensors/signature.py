@@ -41,7 +41,7 @@ class TensorSpec:
         return "float" in self.dtype
 
     def axis_name(self, index: int) -> str:
-        """Return what flags and messages call a dynamic axis, also one that the file leaves unnamed."""
+        """Return what flags and messages call the dynamic axis at `index`, even if the file leaves it unnamed."""
         axis = self.axes[index]
         return axis if isinstance(axis, str) else f"{self.name}[{index}]"
 
@@ -65,7 +65,7 @@ class TensorSpec:
 
     @classmethod
     def from_json(cls, record: Mapping[str, Any]) -> Self:
-        """Read what `to_json` returned."""
+        """Read a `record` that `to_json` returned."""
         return from_record(record, cls)
 
 

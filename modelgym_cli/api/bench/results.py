@@ -37,7 +37,7 @@ class Latency:
 
     @classmethod
     def of(cls, times: Sequence[float]) -> Self:
-        """Summarize these times, which are in milliseconds."""
+        """Summarize these `times`, which are in milliseconds."""
         ordered = sorted(times)
         return cls(
             median=statistics.median(ordered),
@@ -91,7 +91,7 @@ class Timing:
 
     @classmethod
     def from_json(cls, record: Mapping[str, Any]) -> Self:
-        """Read what `to_json` returned."""
+        """Read a `record` that `to_json` returned."""
         return from_record(record, cls)
 
 
@@ -116,7 +116,7 @@ class BenchResult:
         return {"format_version": FORMAT_VERSION, **asdict(self), "timings": timings}
 
     def save(self, path: StrPath) -> None:
-        """Write the result as JSON, which `read_benchmark` opens."""
+        """Write the result to `path` as JSON, which `read_benchmark` opens."""
         with atomic_write(Path(path)) as file:
             file.write(json.dumps(self.to_json(), indent=2, allow_nan=False).encode() + b"\n")
 

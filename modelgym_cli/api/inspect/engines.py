@@ -19,6 +19,7 @@ class EngineInfo:
     """What `inspect_file` finds in a TensorRT engine."""
 
     kind: ClassVar[Literal["engine"]] = "engine"
+    """Which kind of file was inspected."""
     path: Path
     """The engine file."""
     bytes: int

@@ -37,6 +37,7 @@ class OnnxInfo:
     """What `inspect_file` finds in an ONNX model."""
 
     kind: ClassVar[Literal["onnx"]] = "onnx"
+    """Which kind of file was inspected."""
     path: Path
     """The ONNX file."""
     bytes: int

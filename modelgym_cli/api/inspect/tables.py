@@ -34,6 +34,7 @@ class TableInfo:
     """What `inspect_file` finds in a calibration table."""
 
     kind: ClassVar[Literal["table"]] = "table"
+    """Which kind of file was inspected."""
     path: Path
     """The table's file."""
     table: Table

@@ -27,7 +27,9 @@ def left_in_float(path, negligible_nodes):
     model = normalized(path)
     layers = find_weight_layers(model)
     data = [samples(path, 64)]
-    measured = measure_table(model, signature, data, layers, CalibrationMethod.MSE, negligible_nodes=negligible_nodes)
+    measured = measure_table(
+        model, signature, data, layers, CalibrationMethod.MSE, skip_sensitive=True, negligible_nodes=negligible_nodes
+    )
     return list(measured.sensitive)
 
 
