@@ -18,6 +18,7 @@ from modelgym_cli.errors import (
 from modelgym_cli.progress import Reporter, reporting_to
 from modelgym_cli.settings.builder import BuilderSettings
 from modelgym_cli.settings.data import DataOptions
+from modelgym_cli.settings.export import ExportSettings
 from modelgym_cli.settings.precision import CalibrationMethod, Precision, PrecisionSettings
 from modelgym_cli.settings.shapes import AxisRange, ShapeProfile, ShapeSettings
 from modelgym_cli.version import __version__
@@ -44,12 +45,13 @@ if TYPE_CHECKING:
     from modelgym_cli.tensors.runner import Runner
     from modelgym_cli.tensors.signature import TensorSpec
     from modelgym_cli.trt.runtime.engine import Engine
-    from modelgym_cli.tuning.results import Candidate, TuneResult
+    from modelgym_cli.tuning.results import Budget, Candidate, TuneResult
     from modelgym_cli.tuning.run import tune
 
 # These are loaded on first use, so that `mgym --help` does not wait for NumPy and ONNX.
 _LAZY = {
     "BenchResult": "api.bench.results",
+    "Budget": "tuning.results",
     "BuildResult": "api.build",
     "CalibrationResult": "api.calibrate",
     "Candidate": "tuning.results",
@@ -88,6 +90,7 @@ _LAZY = {
 __all__ = [
     "AxisRange",
     "BenchResult",
+    "Budget",
     "BuildResult",
     "BuilderSettings",
     "CalibrationMethod",
@@ -99,6 +102,7 @@ __all__ = [
     "Engine",
     "EngineInfo",
     "ExportResult",
+    "ExportSettings",
     "InputError",
     "Latency",
     "Location",

@@ -5,7 +5,6 @@ import os
 import sys
 import traceback
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -15,8 +14,8 @@ from modelgym_cli.cli import bench, build, calibrate, doctor, export, inspect, p
 from modelgym_cli.cli.groups import with_groups
 from modelgym_cli.cli.supervisor import supervised
 from modelgym_cli.cli.terminal import Terminal
-from modelgym_cli.errors import InputError, MgymError, ToolError, UnavailableError, first_line
-from modelgym_cli.files.outputs import NO_ROOM, write_error
+from modelgym_cli.errors import InputError, MgymError
+from modelgym_cli.jobs.failures import explain_failure
 from modelgym_cli.version import __version__
 
 _COMMANDS = (
@@ -72,14 +71,7 @@ def _as_mgym_error(error: Exception) -> MgymError:
     if isinstance(error, _UsageError):
         command = error.ctx.command_path if error.ctx else "mgym"
         return InputError(error.format_message(), f"See: {command} --help")
-    if isinstance(error, OSError) and error.errno in NO_ROOM:
-        return write_error(Path(error.filename or "the output"), error)
-    if isinstance(error, MemoryError) or "bad_alloc" in str(error):
-        return UnavailableError("This machine ran out of memory.", "Free some, or use smaller shapes.")
-    return ToolError(
-        f"Unexpected {type(error).__name__}: {first_line(error)}",
-        "This may be a fault in mgym. Run again with -v for the traceback.",
-    )
+    return explain_failure(error, "Run again with -v for the traceback.")
 
 
 app = typer.Typer(

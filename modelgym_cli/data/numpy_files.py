@@ -73,7 +73,7 @@ def read_arrays(path: Path, inputs: Sequence[TensorSpec], batch: AxisRange | Non
     except (*NPY_ERRORS, OSError, RuntimeError, zipfile.BadZipFile, zlib.error) as error:
         raise InputError(
             f"Cannot read {path} as NumPy data: {first_line(error)}.",
-            "Save it with numpy.savez(path, INPUT_NAME=array, ...).",
+            "If it was cut short, copy it again. Otherwise save it with numpy.savez(path, INPUT_NAME=array, ...).",
         ) from error
 
 

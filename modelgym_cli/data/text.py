@@ -10,9 +10,9 @@ from modelgym_cli.data.processor import Processor, read_settings
 from modelgym_cli.data.text_records import Record
 from modelgym_cli.errors import InputError, first_line, listing, require
 from modelgym_cli.settings.shapes import AxisRange
+from modelgym_cli.tensors.axes import AxisRole, axis_roles
 from modelgym_cli.tensors.batching import chunks, fill_batch
 from modelgym_cli.tensors.feeds import Array, Feed
-from modelgym_cli.tensors.profiles import axis_roles
 from modelgym_cli.tensors.signature import Signature, TensorSpec, ValueRange
 
 
@@ -53,7 +53,7 @@ def tokenized(
 
 
 def _kv_cache_inputs(signature: Signature) -> list[TensorSpec]:
-    past_axes = {axis for axis, role in axis_roles(signature.inputs).items() if role == "past"}
+    past_axes = {axis for axis, role in axis_roles(signature.inputs).items() if role == AxisRole.PAST}
     return [spec for spec in signature.inputs if past_axes.intersection(spec.dynamic_axes().values())]
 
 

@@ -9,7 +9,7 @@ import torch
 
 from modelgym_cli.errors import ToolError
 from modelgym_cli.export.job import Axes, ExportJob, Tensors
-from modelgym_cli.tensors.profiles import with_sums
+from modelgym_cli.tensors.axes import with_sums
 
 _log = logging.getLogger(__name__)
 

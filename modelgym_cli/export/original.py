@@ -14,8 +14,9 @@ from modelgym_cli.export.request import ExportRequest
 from modelgym_cli.export.sources import open_jobs
 from modelgym_cli.formats.export_metadata import ExportMetadata
 from modelgym_cli.graph.source import Source
+from modelgym_cli.tensors.axes import axis_roles
 from modelgym_cli.tensors.feeds import Feed
-from modelgym_cli.tensors.profiles import Profile, axis_roles
+from modelgym_cli.tensors.profiles import Profile
 from modelgym_cli.tensors.signature import Signature
 
 _GIVE_THE_ORIGINAL = "Give the model that the ONNX file was exported from."

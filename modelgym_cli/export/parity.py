@@ -17,8 +17,8 @@ from modelgym_cli.export.job import IMAGE_STEP, ExportJob
 from modelgym_cli.graph.checking import infer_shapes
 from modelgym_cli.graph.io.saving import temporary_onnx_file
 from modelgym_cli.metrics.tensor_error import ErrorTally
+from modelgym_cli.tensors.axes import with_sums
 from modelgym_cli.tensors.feeds import Array, Feed
-from modelgym_cli.tensors.profiles import with_sums
 from modelgym_cli.tensors.signature import AxisLimit, Signature
 
 _log = logging.getLogger(__name__)

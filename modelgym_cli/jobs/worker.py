@@ -10,8 +10,8 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NoReturn, TextIO
 
-from modelgym_cli.errors import InputError, MgymError, ToolError, UnavailableError, choices_hint, first_line
-from modelgym_cli.files.outputs import NO_ROOM, write_error
+from modelgym_cli.errors import InputError, MgymError, choices_hint
+from modelgym_cli.jobs.failures import explain_failure
 from modelgym_cli.jobs.job import TASK_LINE, Job, Outcome
 from modelgym_cli.jobs.process import PARENT_VARIABLE, die_with_parent
 from modelgym_cli.progress import Reporter, reporting_to
@@ -31,7 +31,7 @@ def serve(steps: Mapping[str, Step]) -> NoReturn:
             outcome = Outcome.of_error(error)
         except Exception as error:
             traceback.print_exception(error)
-            outcome = Outcome.of_error(_explain(error))
+            outcome = Outcome.of_error(explain_failure(error, "The job's log has the traceback."))
         output.write(json.dumps(outcome.result))
     sys.stdout.flush()
     sys.stderr.flush()
@@ -64,18 +64,6 @@ def _run(steps: Mapping[str, Step], command_line: list[str]) -> Outcome:
     with reporting_to(_TaskLog()):
         result = step(**job.arguments)
     return result if isinstance(result, Outcome) else Outcome(result=result)
-
-
-def _explain(error: Exception) -> MgymError:
-    """Tell a lack of disk or memory, which may be gone next time, from a fault."""
-    if isinstance(error, OSError) and error.errno in NO_ROOM:
-        return write_error(Path(error.filename or "the output"), error)
-    if isinstance(error, MemoryError) or "bad_alloc" in str(error):
-        return UnavailableError("This machine ran out of memory.", "Free some, or use smaller shapes.")
-    return ToolError(
-        f"Unexpected {type(error).__name__}: {first_line(error)}",
-        "This may be a fault in mgym. The job's log has the traceback.",
-    )
 
 
 class _TaskLog(Reporter):

@@ -9,8 +9,6 @@ from typing import Any, Self
 from modelgym_cli.errors import InputError
 from modelgym_cli.settings.flags import flag_name, flags_for
 
-__all__ = ["DEFAULT_WORKSPACE_GB", "BuilderSettings", "flag_name"]
-
 DEFAULT_WORKSPACE_GB = 4.0
 _LARGEST_WORKSPACE = 2**50
 

@@ -7,8 +7,9 @@ from typing import TypeVar
 import numpy as np
 
 from modelgym_cli.settings.shapes import AxisRange, Shape
+from modelgym_cli.tensors.axes import AxisRole, axis_roles, with_sums
 from modelgym_cli.tensors.feeds import Feed
-from modelgym_cli.tensors.profiles import Profile, axis_ranges, axis_roles, with_sums
+from modelgym_cli.tensors.profiles import Profile, axis_ranges
 from modelgym_cli.tensors.signature import Signature, TensorSpec
 
 T = TypeVar("T")
@@ -31,17 +32,17 @@ def batch_range(inputs: Sequence[TensorSpec], dynamic: AxisRange = ONE_ROW) -> A
         size = fixed[0]
         return AxisRange(size, size, size) if set(leading) == {size} else None
     roles = axis_roles(inputs)
-    return dynamic if all(roles.get(spec.axis_name(0)) == "batch" for spec in inputs) else None
+    return dynamic if all(roles.get(spec.axis_name(0)) == AxisRole.BATCH for spec in inputs) else None
 
 
 def batch_size(signature: Signature, shapes: Mapping[str, Shape]) -> int | None:
     """Return the number of samples in a run with these input shapes, or None if the model has no batch axis."""
     roles = axis_roles(signature.inputs)
-    has_dynamic_batch = "batch" in roles.values()
+    has_dynamic_batch = AxisRole.BATCH in roles.values()
     for spec in signature.inputs:
         if len(spec.axes) > 1 and isinstance(spec.axes[0], int) and not has_dynamic_batch:
             return spec.axes[0]
-        if 0 in spec.dynamic_axes() and roles[spec.axis_name(0)] == "batch":
+        if 0 in spec.dynamic_axes() and roles[spec.axis_name(0)] == AxisRole.BATCH:
             return shapes[spec.name][0]
     return None
 
@@ -50,7 +51,7 @@ def engine_batch(signature: Signature, profile: Profile) -> AxisRange:
     """Return the profile's range for the dynamic batch axis, or one row if there is none."""
     roles = axis_roles(signature.inputs)
     for axis, sizes in axis_ranges(signature.inputs, profile).items():
-        if roles[axis] == "batch":
+        if roles[axis] == AxisRole.BATCH:
             return sizes
     return ONE_ROW
 

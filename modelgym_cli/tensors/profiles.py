@@ -13,9 +13,16 @@ from typing import Any
 
 from modelgym_cli.errors import InputError, choices_hint, listing
 from modelgym_cli.settings.shapes import AxisRange, Shape, ShapeProfile, ShapeSettings, shape_text
-from modelgym_cli.tensors.axes import AxisRole, AxisRoles, axes_called, axes_with_role, is_unnamed, with_summed_ranges
-from modelgym_cli.tensors.axes import axis_roles as axis_roles
-from modelgym_cli.tensors.axes import with_sums as with_sums
+from modelgym_cli.tensors.axes import (
+    AxisRole,
+    AxisRoles,
+    axes_called,
+    axes_with_role,
+    axis_roles,
+    is_unnamed,
+    with_summed_ranges,
+    with_sums,
+)
 from modelgym_cli.tensors.signature import AxisLimit, Signature, TensorSpec
 
 _log = logging.getLogger(__name__)

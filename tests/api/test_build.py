@@ -11,7 +11,7 @@ import typer
 
 from modelgym_cli import BuilderSettings, InputError, TensorRTBuilder
 from modelgym_cli.cli.app import app
-from modelgym_cli.settings.builder import flag_name
+from modelgym_cli.settings.flags import flag_name
 from modelgym_cli.trt.sdk import load_sdk
 from tests.support import graphs
 from tests.support.graphs import f32, i64, normal, write

@@ -28,6 +28,7 @@ TESTS = [
     "tests/trt/runtime/test_kernel_cache.py",
     "tests/trt/runtime/test_plan.py",
     "tests/trt/test_build_and_verify.py",
+    "tests/settings/test_builder.py",
     "tests/api/bench/test_backends.py",
     "tests/api/inspect/test_engines.py",
 ]

@@ -58,7 +58,7 @@ def build_engine(
 
 
 def _check_outputs(spec: BuildSpec, source: Source, engine: Path, save_onnx: Path | None) -> None:
-    is_another_model = engine.suffix.lower() == ".onnx" and engine.exists() and not engine.samefile(source.files[0])
+    is_another_model = engine.suffix.lower() == ".onnx" and engine.is_file() and not engine.samefile(source.files[0])
     if is_another_model:
         raise InputError(f"The engine would replace the model {engine}.", "Give -o a name such as model.engine.")
     outputs = [engine, manifest_path(engine)]

@@ -11,9 +11,10 @@ from modelgym_cli.data.synthetic import generate
 from modelgym_cli.graph.source import Source
 from modelgym_cli.settings.data import data_files
 from modelgym_cli.settings.shapes import Shape
+from modelgym_cli.tensors.axes import AxisRole, axis_roles
 from modelgym_cli.tensors.batching import batch_size, engine_batch, shapes_at
 from modelgym_cli.tensors.feeds import Feed, profile_shapes, shapes_of
-from modelgym_cli.tensors.profiles import Profile, axis_ranges, axis_roles, best_profile
+from modelgym_cli.tensors.profiles import Profile, axis_ranges, best_profile
 from modelgym_cli.tensors.signature import Signature
 
 # A fixed shape gives only one case, which is too few samples to know an output's usual size.
@@ -116,7 +117,7 @@ def _sizes_within(signature: Signature, profile: Profile, batch: int, odd: bool)
     roles = axis_roles(signature.inputs)
     sizes = {}
     for axis, allowed in axis_ranges(signature.inputs, profile).items():
-        if roles[axis] == "batch":
+        if roles[axis] == AxisRole.BATCH:
             wanted = batch
         elif odd:
             wanted = (allowed.opt * 3 // 5) | 1

@@ -8,7 +8,8 @@ from typing import Any, Self
 
 from modelgym_cli.errors import InputError, ToolError, UnavailableError, install_command, listing
 from modelgym_cli.formats.tables.table import Table
-from modelgym_cli.settings.builder import BuilderSettings, flag_name
+from modelgym_cli.settings.builder import BuilderSettings
+from modelgym_cli.settings.flags import flag_name
 from modelgym_cli.tensors.profiles import Profile
 from modelgym_cli.tensors.signature import TensorSpec
 from modelgym_cli.trt.builder.configure import Configuration

@@ -7,7 +7,8 @@ from collections.abc import Collection, Sequence
 from typing import Any
 
 from modelgym_cli.errors import InputError, MgymError, UnavailableError, choices_hint, listing
-from modelgym_cli.settings.builder import BuilderSettings, flag_name
+from modelgym_cli.settings.builder import BuilderSettings
+from modelgym_cli.settings.flags import flag_name
 from modelgym_cli.trt.log import Transcript
 from modelgym_cli.trt.sdk import NAMES_IN_OTHER_RELEASES, Sdk
 
