@@ -77,6 +77,7 @@ def test_scale_depth(monkeypatch, capsys):
     assert re.fullmatch(r" +1 layers +\S+ CPU s\n", capsys.readouterr().out)
 
 
+@pytest.mark.slow
 def test_scale_large(run_script):
     lines = run_script("scale.py", "large", ".", "--layers", 1, "--width", 64, "--no-engine")
     assert row_names(lines) == ["export", "inspect", "passes alone", "build", "verify"]

@@ -1,7 +1,7 @@
 """Makes example inputs for a transformers model, from its signature, its config and its processor."""
 
 import inspect
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -78,7 +78,12 @@ class ExampleMaker:
 
     def main_input(self, module: Any) -> Examples:
         """Make examples of whichever kind of input the module takes."""
-        makers = dict(zip(MAIN_INPUTS, (self.text, self.image, self.waveform, self.spectrogram), strict=True))
+        makers: dict[str, Callable[[Any], Examples]] = {
+            "input_ids": self.text,
+            "pixel_values": self.image,
+            "input_values": self.waveform,
+            "input_features": self.spectrogram,
+        }
         arguments = arguments_of(module)
         for name in (getattr(module, "main_input_name", ""), *MAIN_INPUTS):
             if name in MAIN_INPUTS and name in arguments:
