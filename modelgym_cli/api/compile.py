@@ -16,6 +16,6 @@ def compile_model(
 ) -> memoryview:
     """Compile a rewritten graph for these profiles, and return the plan."""
     # With these, a failure can name the ONNX nodes that TensorRT's log mentions.
-    operators = {node.name or "": node.op_type for node in model.graph.all_nodes()}
+    op_types_by_name = {node.name or "": node.op_type for node in model.graph.all_nodes()}
     with temporary_onnx_file(model) as path:
-        return compiler.compile(path, read_signature(model).inputs, profiles, operators, weak_typing)
+        return compiler.compile(path, read_signature(model).inputs, profiles, op_types_by_name, weak_typing)

@@ -67,7 +67,7 @@ _FLOAT_TYPES = {
 _QDQ_OPSET = 19
 # The first opset in which Conv takes bf16.
 _BF16_OPSET = 22
-_OUR_FAULT = "This is a fault in mgym. Try --no-optimize, and then --precision none too."
+_MGYM_BUG_HINT = "This is a fault in mgym. Try --no-optimize, and then --precision none too."
 
 
 def rewrite(
@@ -115,11 +115,11 @@ class _Pipeline:
         self._quantization: QuantizationReport | None = None
 
     def run(self) -> tuple[PrecisionReport, Measurements]:
-        self._prepare()
+        self._normalize_and_repair()
         precision = self._settings.precision
         precision_of_file = source_precision(self._model)
         if precision.is_quantized and precision_of_file != "Q/DQ":
-            self._quantize(is_16_bit=precision_of_file is not None)
+            self._quantize(file_is_16_bit=precision_of_file is not None)
         elif precision in _FLOAT_TYPES and precision_of_file is None:
             self._convert_to_16_bits()
         else:
@@ -130,13 +130,15 @@ class _Pipeline:
             _log.warning("%s", note)
         return self._report(), self._measured or Measurements()
 
-    def _prepare(self) -> None:
+    def _normalize_and_repair(self) -> None:
+        """Do what all three routes need first, and resolve `--keep-fp32` against the nodes that result."""
         model = self._model
         normalize(model)
         refuse_unsupported_tensors(model)
         self._notes += narrow_float64(model)
         self._notes += legalize_qdq(model)
         if self._settings.optimize:
+            # This may raise the opset, which makes every node anew, so it comes before anything is measured.
             prepare(model)
         for node, glob in matching_nodes(model, self._settings.keep_fp32).items():
             self._keep_fp32[node.name or ""] = f"--keep-fp32 {glob}"
@@ -147,10 +149,11 @@ class _Pipeline:
         fold_batch_norms(model)
         remove_unused(model)
         if self._measured is None:
-            self._measured = Measurements(self._measure_amax())
+            self._measured = Measurements(peaks=self._measure_extreme_amax())
         amax = self._measured.peaks
         self._rewrite_for_speed(amax)
         with progress.task(f"Converting the graph to {precision}"):
+            # Under bf16+fp16 the opset is raised for bf16 only if the data showed extreme values.
             if target == _BF16 or (overflow_type == _BF16 and amax):
                 self._prepare_for_bf16()
             self._kept = convert_floats(model, target, overflow_type=overflow_type, keep=self._keep_fp32, amax=amax)
@@ -162,15 +165,17 @@ class _Pipeline:
                 if node.op_type == "ConvTranspose":
                     self._keep_fp32.setdefault(node.name or "", "this SDK has no bf16 ConvTranspose")
 
-    def _quantize(self, is_16_bit: bool) -> None:
+    def _quantize(self, file_is_16_bit: bool) -> None:
+        """Calibrate the fp32 graph, convert it to fp16, and then put Q/DQ around its weight layers."""
         model, settings = self._model, self._settings
-        is_repeat = self._measured is not None
-        if not is_repeat and not settings.has_ranges:
+        reuses_measurements = self._measured is not None
+        if not reuses_measurements and not settings.has_ranges:
             raise InputError(
                 f"--precision {settings.precision} needs to know the activations' ranges.",
                 "Add --calib-table FILE or --calib-data SAMPLES. Or --weights-only, which needs neither.",
             )
-        if is_16_bit:
+        if file_is_16_bit:
+            # Calibration and the conversion below both start from fp32.
             widen_inside(model)
         if opset_of(model) < _QDQ_OPSET:
             convert_opset(model, _QDQ_OPSET)
@@ -180,16 +185,19 @@ class _Pipeline:
             raise InputError("The model has no Conv, Gemm or MatMul weights to quantize.", "Use --precision fp16.")
         storage = INT8 if settings.precision == Precision.INT8 else FP8
         scheme = QuantizationScheme(storage, self._capabilities, settings.weights_only)
-        self._measured = measured = self._measured or self._calibrate(layers, scheme)
+        if self._measured is None:
+            self._measured = self._calibrate(layers, scheme)
+        measured = self._measured
 
         # The speed rewrites rename tensors, so each layer notes the name under which its range was measured.
         for layer in layers:
             layer.node.meta[CALIBRATION_NAME] = layer.calibration_name
         self._rewrite_for_speed(measured.peaks)
+        # They also merge and replace layers, so these are found again.
         layers = find_weight_layers(model)
 
-        # Only the report needs exact MACs, and counting them costs a run of the model.
-        macs = count_macs(model, layers, None) if is_repeat else self._count_macs(layers)
+        # Only the first report needs exact MACs, which cost a run of the model. With no feed, they go by weight size.
+        macs = count_macs(model, layers, None) if reuses_measurements else self._count_macs(layers)
         with progress.task(f"Converting the graph to {settings.precision}"):
             plan = QuantizationPlan(layers, scheme, measured)
             self._kept = convert_floats(model, _FP16, keep=self._keep_fp32, amax=measured.peaks)
@@ -202,10 +210,10 @@ class _Pipeline:
         if settings.calib_table is not None:
             table = read_table(settings.calib_table)
             scales = table_scales(layers, table.scales, settings.calib_table)
-            return Measurements({**table.large_ranges(), **self._measure_amax()}, scales)
+            return Measurements(peaks={**table.large_ranges(), **self._measure_extreme_amax()}, scales=scales)
         eligible = [layer for layer in layers if not scheme.skip_reason(layer) and layer.name not in self._keep_fp32]
         if not eligible:
-            return Measurements(self._measure_amax())
+            return Measurements(peaks=self._measure_extreme_amax())
         # FP8 keeps its accuracy over a wide range, so clipping could only cost.
         default_method = CalibrationMethod.MSE if scheme.storage == INT8 else CalibrationMethod.MINMAX
         method = settings.calib_method or default_method
@@ -241,14 +249,14 @@ class _Pipeline:
             self._notes.append(f"The file is {precision_of_file}. It now computes in fp32, with the weights it has.")
         elif precision != Precision.NONE and precision_of_file:
             self._notes.append(f"The file already has {precision_of_file} nodes, so its types are left as they are.")
-        for flag in _conversion_flags(self._settings, has_narrow_nodes=precision_of_file is not None):
+        for flag in _ignored_flags(self._settings, file_is_reduced_precision=precision_of_file is not None):
             self._notes.append(f"{flag} has no effect, since no node is converted.")
         for form, names in unsupported_qdq_layers(self._model, self._capabilities).items():
             self._notes.append(
                 f"This SDK is known to fail or give wrong results for {form}, which the file has in "
                 f"{listing(names[:3])}. Run mgym verify, or let mgym quantize the float model."
             )
-        self._rewrite_for_speed({})
+        self._rewrite_for_speed(extreme_amax={})
         self._quantization = source_quantization(self._model)
 
     def _samples(self) -> Iterator[Feed]:
@@ -258,7 +266,7 @@ class _Pipeline:
         # The samples must have the graph's present types, since float64 has been narrowed.
         return replace(reader, signature=read_signature(self._model)).read(settings.calib_data)
 
-    def _measure_amax(self) -> Mapping[str, float]:
+    def _measure_extreme_amax(self) -> Mapping[str, float]:
         """Return the amax of each tensor that comes near a 16-bit type's limits on the samples, if there are any."""
         if self._settings.calib_data is None:
             return {}
@@ -278,9 +286,9 @@ class _Pipeline:
     def _check_result(self) -> None:
         model = self._model
         if [value.name for value in model.graph.outputs] != [spec.name for spec in self._source.signature.outputs]:
-            raise ToolError("mgym's rewritten graph has other outputs than the model.", _OUR_FAULT)
+            raise ToolError("mgym's rewritten graph has other outputs than the model.", _MGYM_BUG_HINT)
         if not has_unknown_operators(model) and (problem := checker_error(model)):
-            raise ToolError(f"mgym's rewritten graph fails the ONNX checker: {problem}", _OUR_FAULT)
+            raise ToolError(f"mgym's rewritten graph fails the ONNX checker: {problem}", _MGYM_BUG_HINT)
 
     def _report(self) -> PrecisionReport:
         return PrecisionReport(
@@ -294,11 +302,11 @@ class _Pipeline:
         )
 
 
-def _conversion_flags(settings: PrecisionSettings, has_narrow_nodes: bool) -> list[str]:
+def _ignored_flags(settings: PrecisionSettings, file_is_reduced_precision: bool) -> list[str]:
     """Return the flags that were given and that act only on a conversion."""
     flags = []
     # Where every node is fp32 or becomes so, --keep-fp32 has what it asks for.
-    if settings.keep_fp32 and has_narrow_nodes and settings.precision != Precision.FP32:
+    if settings.keep_fp32 and file_is_reduced_precision and settings.precision != Precision.FP32:
         flags.append("--keep-fp32")
     if settings.calib_data is not None:
         flags.append("--calib-data")

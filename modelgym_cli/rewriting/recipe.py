@@ -31,6 +31,7 @@ class Recipe:
     profile: Profile | None = None
     """The shapes that samples are fitted to, and at which MACs are counted."""
     capabilities: SdkCapabilities = field(default_factory=SdkCapabilities)
+    """What the target SDK runs correctly. A manifest and `rewrite` call this `forms`."""
     measurements: Measurements | None = None
     """What an earlier rewrite took from its table and data. With these, neither is read again."""
 

@@ -21,7 +21,8 @@ class TensorRTBuilder:
     """Rewrites a graph to the precision asked for, and builds it with the installed SDK.
 
     Args:
-        precision: A precision's name, or all the precision settings. The default is fp16.
+        precision: A precision's name, or all the precision settings. The default is fp16, or the file's own types
+            with `strongly_typed`.
         workspace_gb: The scratch memory that TensorRT may use, in GiB.
         profiles: The smallest, usual and largest shape of each input that needs its own range.
         shapes: The batch sizes, the sequence length, other axes' ranges and pinned shapes.

@@ -33,6 +33,7 @@ def build_plan(
     if spec.builder.dla_core is not None:
         # The speed rewrites suit a GPU, and would move layers off the DLA.
         precision = replace(precision, optimize=False)
+    # The first profile is the general one. Samples are fitted to it, and not to a pinned shape.
     recipe = Recipe(settings=precision, profile=profiles[0], capabilities=sdk.capabilities)
 
     # The compiler is opened first, so that a setting which it refuses costs no calibration.
@@ -42,6 +43,7 @@ def build_plan(
             graph, weak_typing = prepare_weakly_typed(source, recipe)
         else:
             graph, weak_typing = recipe.apply(source), None
+        # A file that already has 16-bit or Q/DQ nodes keeps them, so the GPU must support that precision too.
         if graph.report.effective != precision.precision:
             compiler.check_target(graph.report.effective)
         if save_onnx:
@@ -49,7 +51,7 @@ def build_plan(
         signature = read_signature(graph.model)
         _log.info("Building with %s: %s", sdk, _settings_text(graph.report.effective, compiler.effective))
         _log_tensors(signature, profiles)
-        _warn_of_sdk_faults(compiler, graph)
+        _warn_of_known_sdk_bugs(compiler, graph)
         plan = compile_model(compiler, graph.model, profiles, weak_typing)
 
     manifest = Manifest(
@@ -69,7 +71,7 @@ def build_plan(
     return plan, manifest
 
 
-def _warn_of_sdk_faults(compiler: Compiler, graph: RewrittenGraph) -> None:
+def _warn_of_known_sdk_bugs(compiler: Compiler, graph: RewrittenGraph) -> None:
     caveat = None
     if graph.report.quantization:
         caveat = compiler.sdk.quantization_caveat(compiler.gpu)

@@ -14,23 +14,24 @@ from modelgym_cli.rewriting.recipe import Recipe, RewrittenGraph
 from modelgym_cli.settings.precision import CalibrationMethod, Precision, PrecisionSettings
 from modelgym_cli.trt.builder.weak_typing import WeakTyping
 
-_USE_STRONG_TYPING = "Drop --weakly-typed, and mgym puts that into the graph itself."
-_NOTE = "Weakly typed: TensorRT chooses each layer's type, so the node counts describe only the file."
+_STRONG_TYPING_HINT = "Drop --weakly-typed, and mgym puts that into the graph itself."
+_WEAK_TYPING_NOTE = "Weakly typed: TensorRT chooses each layer's type, so the node counts describe only the file."
 
 
 def prepare_weakly_typed(source: Source, recipe: Recipe) -> tuple[RewrittenGraph, WeakTyping]:
     """Return the graph with its types unchanged, and what TensorRT needs to choose narrower ones."""
     settings = recipe.settings
+    # This recipe only normalizes and repairs the graph.
     graph = Recipe(settings=PrecisionSettings(Precision.NONE, optimize=False)).apply(source)
     has_qdq = graph.report.quantization is not None
     needs_table = settings.precision == Precision.INT8 and not has_qdq
     if settings.weights_only or (settings.precision == Precision.FP8 and not has_qdq):
         raise InputError(
-            "A weakly typed build has no --weights-only, and FP8 only for a file with Q/DQ.", _USE_STRONG_TYPING
+            "A weakly typed build has no --weights-only, and FP8 only for a file with Q/DQ.", _STRONG_TYPING_HINT
         )
     if settings.has_ranges and not needs_table:
         raise InputError(
-            "A weakly typed build uses a table or data only for int8, on a file without Q/DQ.", _USE_STRONG_TYPING
+            "A weakly typed build uses a table or data only for int8, on a file without Q/DQ.", _STRONG_TYPING_HINT
         )
     table = _calibration_table(replace(source, model=graph.model), recipe) if needs_table else None
 
@@ -43,7 +44,7 @@ def prepare_weakly_typed(source: Source, recipe: Recipe) -> tuple[RewrittenGraph
         graph.report,
         effective=_narrowest_type(precision, graph.report.effective),
         kept=kept,
-        notes=(*graph.report.notes, _NOTE),
+        notes=(*graph.report.notes, _WEAK_TYPING_NOTE),
     )
     weak_typing = WeakTyping(precision=precision, table=table, fp32_nodes={node.name for node in kept})
     return replace(graph, report=report), weak_typing

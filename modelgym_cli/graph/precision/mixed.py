@@ -3,6 +3,8 @@
     before:  x -> Pow -> ReduceMean -> Sqrt -> Div -> MatMul -> y
     after:   x -> Pow -> ReduceMean -> Sqrt -> Div -> Cast(fp16) -> MatMul -> Cast(fp32) -> y
 
+Here the MatMul runs in fp16, and the nodes before it stay in fp32 because the squares could overflow.
+
 A node is converted unless one of `_RULES` gives a reason to keep it wider. To add a rule, write a function like those
 at the end of this file and list it there. What spans several nodes is worked out once, by `patterns.py` and
 `overflow.py`, and reaches the rules through `_GraphFacts`.
@@ -72,18 +74,19 @@ def convert_floats(
     kept = []
     for node in facts.float_nodes:
         name = node.name or ""
-        verdict = _Verdict(reason=keep[name]) if name in keep else _judge(node, facts)
+        keep_wider = _KeepWider(reason=keep[name]) if name in keep else _apply_rules(node, facts)
         dtype = target
-        if verdict is not None:
-            dtype = overflow_type if verdict.range_only else _FP32
+        if keep_wider is not None:
+            dtype = overflow_type if keep_wider.range_only else _FP32
+        # Whatever the rules allow, ONNX must define the operator for that type.
         if dtype != _FP32 and float_slots(node, opset, dtype) is None:
             dtype = _FP32
-            verdict = verdict or _Verdict(reason=_why_unconvertible(node, target, opset))
+            keep_wider = keep_wider or _KeepWider(reason=_why_unconvertible(node, target, opset))
         if dtype != _FP32:
             facts.narrowed[node] = dtype
         # TensorRT works out a constant expression once, at build time, so its type is not worth reporting.
-        if verdict is not None and not facts.magnitudes.folded.issuperset(node.outputs):
-            kept.append(KeptNode(name, node.op_type, FLOAT_LABELS[dtype], verdict.reason))
+        if keep_wider is not None and not facts.magnitudes.folded.issuperset(node.outputs):
+            kept.append(KeptNode(name, node.op_type, FLOAT_LABELS[dtype], keep_wider.reason))
     soften_masks(model, facts.masking, MASK_MAGNITUDE[target])
     apply_types(model, facts.narrowed)
     return kept
@@ -98,7 +101,7 @@ def _why_unconvertible(node: ir.Node, target: ir.DataType, opset: int) -> str:
 
 
 @dataclass(frozen=True, kw_only=True)
-class _Verdict:
+class _KeepWider:
     """Why a node cannot run in the target type."""
 
     reason: str
@@ -115,7 +118,7 @@ class _GraphFacts:
         self.masking = find_masks(model, self.magnitudes, MASK_MAGNITUDE[target], amax)
         masks = set(self.masking.operands)
         self.operands = {node: _float_operands(node, masks) for node in self.float_nodes}
-        """Each node's float inputs, apart from the masks that will be softened."""
+        """Each node's float inputs, apart from the masks that `soften_masks` will clip to the target's range."""
         self.out_of_range = find_out_of_range(self.operands, target, self.magnitudes, amax, self.masking.masked_scores)
         self.centering = find_centering(model)
         self.logs_of_probabilities = find_logs_of_probabilities(model)
@@ -138,10 +141,10 @@ def _float_operands(node: ir.Node, masks: set[tuple[ir.Node, int]]) -> list[ir.V
     return operands
 
 
-def _judge(node: ir.Node, facts: _GraphFacts) -> _Verdict | None:
+def _apply_rules(node: ir.Node, facts: _GraphFacts) -> _KeepWider | None:
     for rule in _RULES:
-        if verdict := rule(node, facts):
-            return verdict
+        if keep_wider := rule(node, facts):
+            return keep_wider
     return None
 
 
@@ -160,51 +163,52 @@ _COMPARES = frozenset({"ArgMax", "ArgMin", "Equal", "Greater", "GreaterOrEqual",
 _DISCRETE = _COMPARES | {"Cast", "Ceil", "Floor", "IsInf", "IsNaN", "Mod", "NonZero", "Round", "Sign"}
 
 
-def _touches_no_activation(node: ir.Node, facts: _GraphFacts) -> _Verdict | None:
+def _touches_no_activation(node: ir.Node, facts: _GraphFacts) -> _KeepWider | None:
     if facts.magnitudes.activations.isdisjoint([*facts.operands[node], *node.outputs]):
-        return _Verdict(reason="mask, position or shape arithmetic, which must be exact")
+        return _KeepWider(reason="mask, position or shape arithmetic, which must be exact")
     return None
 
 
-def _operator_needs_accuracy(node: ir.Node, facts: _GraphFacts) -> _Verdict | None:
+def _operator_needs_accuracy(node: ir.Node, facts: _GraphFacts) -> _KeepWider | None:
     if op_of(node) in _NEEDS_ACCURACY:
-        return _Verdict(reason=_NEEDS_ACCURACY[op_of(node)])
+        return _KeepWider(reason=_NEEDS_ACCURACY[op_of(node)])
     return None
 
 
-def _centres_for_normalization(node: ir.Node, facts: _GraphFacts) -> _Verdict | None:
+def _centres_for_normalization(node: ir.Node, facts: _GraphFacts) -> _KeepWider | None:
     if node in facts.centering:
-        return _Verdict(reason="centres values for a written-out normalization")
+        return _KeepWider(reason="centres values for a written-out normalization")
     return None
 
 
-def _takes_log_of_probability(node: ir.Node, facts: _GraphFacts) -> _Verdict | None:
+def _takes_log_of_probability(node: ir.Node, facts: _GraphFacts) -> _KeepWider | None:
     if node in facts.logs_of_probabilities:
-        return _Verdict(reason="takes the log of a probability, which could round to 0 or 1")
+        return _KeepWider(reason="takes the log of a probability, which could round to 0 or 1")
     return None
 
 
-def _updates_loop_state(node: ir.Node, facts: _GraphFacts) -> _Verdict | None:
+def _updates_loop_state(node: ir.Node, facts: _GraphFacts) -> _KeepWider | None:
     if op_of(node) in ("Add", "Sub", "Mul", "Identity") and facts.loop_state.intersection(facts.operands[node]):
-        return _Verdict(reason="updates a loop's state, where rounding would add up")
+        return _KeepWider(reason="updates a loop's state, where rounding would add up")
     return None
 
 
-def _is_out_of_range(node: ir.Node, facts: _GraphFacts) -> _Verdict | None:
+def _is_out_of_range(node: ir.Node, facts: _GraphFacts) -> _KeepWider | None:
     if node in facts.out_of_range:
-        return _Verdict(reason=facts.out_of_range[node], range_only=True)
+        return _KeepWider(reason=facts.out_of_range[node], range_only=True)
     return None
 
 
-def _is_discrete_on_fp32_input(node: ir.Node, facts: _GraphFacts) -> _Verdict | None:
+def _is_discrete_on_fp32_input(node: ir.Node, facts: _GraphFacts) -> _KeepWider | None:
+    # A graph input has no producer, and so counts as fp32.
     producers = [value.producer() for value in facts.operands[node] if value.const_value is None]
     if op_of(node) in _DISCRETE and any(producer not in facts.narrowed for producer in producers):
-        return _Verdict(reason="rounding its fp32 input could flip the result")
+        return _KeepWider(reason="rounding its fp32 input could flip the result")
     return None
 
 
 # The first rule that applies decides. One that must rule out bf16 goes before `_is_out_of_range`, which allows it.
-_RULES: tuple[Callable[[ir.Node, _GraphFacts], _Verdict | None], ...] = (
+_RULES: tuple[Callable[[ir.Node, _GraphFacts], _KeepWider | None], ...] = (
     _touches_no_activation,
     _operator_needs_accuracy,
     _centres_for_normalization,

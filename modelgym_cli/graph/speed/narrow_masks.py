@@ -21,7 +21,8 @@ from modelgym_cli.graph.speed.patterns import match, op, tensor
 # A mask is made in a few steps. Anything deeper is another part of the network.
 _MAX_DEPTH = 16
 
-# One coordinate of a GatherND's indices.
+# Transformers reads its padding mask as `mask[rows, columns]`, which is exported as a GatherND.
+# Each coordinate of its indices is Unsqueeze(Expand(positions)).
 _POSITIONS = tensor()
 _GRID = op("Expand", _POSITIONS)
 _COORDINATE = op("Unsqueeze", _GRID)
@@ -33,20 +34,20 @@ _Axis = tuple[int, Size]
 def narrow_masks(context: RewriteContext) -> None:
     """Give each attention block the narrow form of its mask, which is made once for all of them."""
     narrower = _Narrower(context)
-    for step, index in _mask_operands(context):
-        mask = step.inputs[index]
+    for user, index in _mask_operands(context):
+        mask = user.inputs[index]
         assert mask is not None
-        narrow = narrower.narrow(mask, step, _MAX_DEPTH)
+        narrow = narrower.narrow(mask, user, _MAX_DEPTH)
         if narrow is mask or mask.const_value is not None:
             continue
-        inputs = [narrow if value is mask else value for value in inputs_of(step)]
-        if not _broadcast_to(context, inputs, step.outputs[0]):
+        inputs = [narrow if value is mask else value for value in inputs_of(user)]
+        if not _broadcasts_to_same_shape(context, inputs, user.outputs[0]):
             context.decline("the scores' shape is not known to cover the mask's")
             continue
-        if op_of(step) == "Add" and constant_scalar(narrow) == 0:
-            context.replace(step.outputs[0], inputs[1 - index])
+        if op_of(user) == "Add" and constant_scalar(narrow) == 0:
+            context.replace(user.outputs[0], inputs[1 - index])
         else:
-            step.replace_input_with(index, narrow)
+            user.replace_input_with(index, narrow)
         context.applied += 1
 
 
@@ -59,7 +60,7 @@ def _mask_operands(context: RewriteContext) -> list[tuple[ir.Node, int]]:
     return sorted(dict.fromkeys(operands), key=lambda operand: order[operand[0]])
 
 
-def _broadcast_to(context: RewriteContext, inputs: Sequence[ir.Value], output: ir.Value) -> bool:
+def _broadcasts_to_same_shape(context: RewriteContext, inputs: Sequence[ir.Value], output: ir.Value) -> bool:
     shapes = [dims for dims in map(context.dims, inputs) if dims is not None]
     return len(shapes) == len(inputs) and context.shapes.symbols.broadcast(shapes) == context.dims(output)
 
@@ -73,14 +74,14 @@ class _Narrower:
         # By operator, inputs and attributes, so that layers which each compute the mask come to share it.
         self._copies: dict[tuple[object, ...], ir.Value] = {}
 
-    def narrow(self, value: ir.Value, anchor: ir.Node, depth: int) -> ir.Value:
+    def narrow(self, value: ir.Value, anchor: ir.Node, depth_left: int) -> ir.Value:
         """Return a tensor's narrow form, or the tensor itself. New nodes go just before `anchor`."""
         if value not in self._narrow_of:
-            narrow = self._make_narrow(value, anchor, depth) if depth else None
+            narrow = self._make_narrow(value, anchor, depth_left) if depth_left else None
             self._narrow_of[value] = value if narrow is None else narrow
         return self._narrow_of[value]
 
-    def _make_narrow(self, value: ir.Value, anchor: ir.Node, depth: int) -> ir.Value | None:
+    def _make_narrow(self, value: ir.Value, anchor: ir.Node, depth_left: int) -> ir.Value | None:
         if value.const_value is not None:
             return self._narrow_constant(value, value.const_value)
         node = value.producer()
@@ -91,17 +92,20 @@ class _Narrower:
             fill = node.attributes.get_tensor("value")
             return self._scalar(0 if fill is None else fill.numpy().flat[0], like=value)
         if op_type == "Expand":
-            return self.narrow(inputs[0], anchor, depth - 1)
+            return self.narrow(inputs[0], anchor, depth_left - 1)
         if op_type == "GatherND":
             return self._narrow_gather(node, anchor)
         if op_type == "GreaterOrEqual" and self._compares_positions_with_zero(node):
             return self._scalar(True, like=value)
-        if op_type in ELEMENTWISE and len(inputs) == len(node.inputs):
-            return self._narrow_elementwise(node, [self.narrow(each, anchor, depth - 1) for each in inputs], anchor)
+        has_omitted_input = len(inputs) != len(node.inputs)
+        if op_type in ELEMENTWISE and not has_omitted_input:
+            narrow_inputs = [self.narrow(each, anchor, depth_left - 1) for each in inputs]
+            return self._narrow_elementwise(node, narrow_inputs, anchor)
         return None
 
     def _compares_positions_with_zero(self, node: ir.Node) -> bool:
         left, right = inputs_of(node)
+        # `arange(n) >= 0` is how Transformers writes a mask that is true everywhere.
         return constant_scalar(right) == 0 and self._counting_axis(left) is not None
 
     def _narrow_constant(self, value: ir.Value, constant: ir.TensorProtocol) -> ir.Value | None:

@@ -112,19 +112,21 @@ def _trace_back(context: RewriteContext, value: ir.Value) -> tuple[ir.Value, lis
 
 
 def _is_unshared(context: RewriteContext, value: ir.Value) -> bool:
+    # `only_user` alone would accept a node that reads the tensor twice.
     return len(value.uses()) == 1 and context.only_user(value) is not None
 
 
 def _as_scaling(context: RewriteContext, node: ir.Node) -> _Scaling | None:
     for index in _SCALED_INPUTS.get(op_of(node), ()):
-        number = _number(context, inputs_of(node)[1 - index])
+        number = _static_scalar(context, inputs_of(node)[1 - index])
         dims = context.dims(node.inputs[index])
+        # A one-element operand of higher rank would broadcast, and then the node could not simply be removed.
         if number and dims is not None and dims == context.dims(node.outputs[0]):
             return _Scaling(node=node, index=index, factor=number if node.op_type == "Mul" else 1 / number)
     return None
 
 
-def _number(context: RewriteContext, value: ir.Value) -> float | None:
+def _static_scalar(context: RewriteContext, value: ir.Value) -> float | None:
     """Return the one number that a tensor holds in every run."""
     integers = context.shapes.integers(value)
     if integers is not None:
@@ -134,15 +136,16 @@ def _number(context: RewriteContext, value: ir.Value) -> float | None:
         return constant_scalar(value)
     # PyTorch's older exporter works the scale out from the queries' shape.
     is_float = value.dtype is not None and value.dtype.is_floating_point()
-    return _computed_number(context, node) if is_float else None
+    return _evaluate_scalar(context, node) if is_float else None
 
 
-def _computed_number(context: RewriteContext, node: ir.Node) -> float | None:
+def _evaluate_scalar(context: RewriteContext, node: ir.Node) -> float | None:
+    """Evaluate an expression such as `1 / Sqrt(Cast(head_size))`, if all its operands are positive and static."""
     if op_of(node) not in ("Cast", "Div", "Sqrt"):
         return None
     operands = []
     for value in inputs_of(node):
-        number = _number(context, value)
+        number = _static_scalar(context, value)
         if number is None or not number > 0:
             return None
         operands.append(number)
@@ -152,6 +155,7 @@ def _computed_number(context: RewriteContext, node: ir.Node) -> float | None:
 
 
 def _find_projection(context: RewriteContext, queries: ir.Value) -> _Projection | None:
+    """Find the linear layer that makes the queries, either whole or as one part of a fused QKV projection."""
     tensors = [queries]
     columns = slice(None)
     split = queries.producer()
@@ -191,6 +195,7 @@ def _scale_weights(context: RewriteContext, projection: _Projection, scale: floa
 
 
 def _remove_scalings(context: RewriteContext, projection: _Projection, scores: _ScaledScores) -> None:
+    # These tensors now hold other values. Under their old names, they would be given the old calibration ranges.
     changed = projection.tensors + [node.outputs[0] for node in scores.before]
     if scores.after:
         changed.append(scores.matmul.outputs[0])
