@@ -140,7 +140,15 @@ class _ConsoleHandler(logging.Handler):
     def __init__(self, console: Console) -> None:
         super().__init__()
         self._console = console
+        self._warnings: set[str] = set()
 
     def emit(self, record: logging.LogRecord) -> None:
-        label = "Warning: " if record.levelno >= logging.WARNING else ""
-        self._console.print(Text.assemble((label, "bold yellow"), record.getMessage()), soft_wrap=True)
+        message = record.getMessage()
+        label = ""
+        if record.levelno >= logging.WARNING:
+            # A command may read its samples or rewrite its graph several times.
+            if message in self._warnings:
+                return
+            self._warnings.add(message)
+            label = "Warning: "
+        self._console.print(Text.assemble((label, "bold yellow"), message), soft_wrap=True)

@@ -13,7 +13,7 @@ from modelgym_cli.data.audio import AUDIO_SUFFIXES, audio_batches
 from modelgym_cli.data.images import IMAGE_SUFFIXES, image_batches
 from modelgym_cli.data.numpy_files import NPY_MAGIC, read_arrays
 from modelgym_cli.data.processor import Processor
-from modelgym_cli.data.text import tokenized
+from modelgym_cli.data.text import Truncation, tokenized
 from modelgym_cli.data.text_records import TEXT_SUFFIXES, read_records
 from modelgym_cli.data.tool_files import read_polygraphy, read_test_data_set
 from modelgym_cli.errors import InputError, listing
@@ -65,9 +65,20 @@ class SampleReader:
     ranges: Mapping[str, AxisRange] = field(default_factory=dict)
     """What text and images are fitted to, on each dynamic axis."""
     batch: AxisRange = CPU_BATCH
+    _truncation: Truncation = field(default_factory=Truncation, init=False, repr=False, compare=False)
 
-    def read(self, source: DataSource, limit: int | None = None) -> Iterator[Feed]:
-        """Yield batches in the model's own types, read as they are needed, up to `limit` samples."""
+    @property
+    def truncated(self) -> int:
+        """The number of texts that the latest `read` has cut to fit so far."""
+        return sum(self._truncation.is_cut)
+
+    def read(self, source: DataSource, limit: int | None = None, *, warn_truncated: bool = True) -> Iterator[Feed]:
+        """Yield batches in the model's own types, read as they are needed, up to `limit` samples.
+
+        At the end it warns of texts that were cut, unless the caller will report `truncated` itself.
+        """
+        truncation = self._truncation
+        truncation.is_cut.clear()
         label = str(source) if isinstance(source, str | os.PathLike) else "The data"
         batch = batch_range(self.signature.inputs, self.batch)
         count = 0
@@ -76,11 +87,22 @@ class SampleReader:
             if batch and limit:
                 feed = first_rows(feed, max(limit - count, batch.min))
             count += len(next(iter(feed.values()))) if batch else 1
+            if limit:
+                del truncation.is_cut[limit:]
             yield feed
             if limit and count >= limit:
-                return
+                break
         if not count:
             raise InputError(f"{label} holds no samples.", "Give at least one.")
+        if warn_truncated and self.truncated:
+            _log.warning(
+                "Texts cut to %d tokens: %d of %d in %s. %s",
+                truncation.max_tokens,
+                self.truncated,
+                len(truncation.is_cut),
+                label,
+                truncation.hint,
+            )
 
     def _raw_samples(self, source: DataSource) -> Iterable[Any]:
         if isinstance(source, str | os.PathLike):
@@ -132,7 +154,7 @@ class SampleReader:
         if kind is _Kind.AUDIO:
             return audio_batches(files, self.signature, self.processor, batch, self.ranges)
         records = itertools.chain.from_iterable(read_records(file, self.options.column) for file in files)
-        return tokenized(records, self.signature, self.processor, batch, self.ranges)
+        return tokenized(records, self.signature, self.processor, batch, self.ranges, self._truncation)
 
 
 def _kind_of(path: Path) -> _Kind:

@@ -1,6 +1,7 @@
 """Tokenizes text into a model's inputs."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Any
 
@@ -25,12 +26,24 @@ class _Content(StrEnum):
     POSITIONS = "positions"
 
 
+@dataclass(kw_only=True)
+class Truncation:
+    """Which texts were too long. It is filled in as they are tokenized."""
+
+    is_cut: list[bool] = field(default_factory=list)
+    """For each text so far, whether it lost tokens. Rows that only fill a batch are not listed."""
+    max_tokens: int = 0
+    hint: str = ""
+    """How to make room for longer texts."""
+
+
 def tokenized(
     records: Iterable[Record],
     signature: Signature,
     processor: Processor,
     batch: AxisRange,
     ranges: Mapping[str, AxisRange],
+    truncation: Truncation,
 ) -> Iterator[Feed]:
     """Yield batches of tokens, cut to the longest sequence allowed and padded to the longest in each batch."""
     caches = _kv_cache_inputs(signature)
@@ -40,8 +53,11 @@ def tokenized(
     tokenizer, pad_id = _load_tokenizer(processor)
     tokenizer.no_padding()
     tokenizer.enable_truncation(lengths.max)
+    truncation.max_tokens = lengths.max
+    truncation.hint = _truncation_hint(signature, lengths.max)
     for group in chunks(records, batch.opt):
         encodings = [tokenizer.encode(*record) for record in group]
+        truncation.is_cut += [bool(encoding.overflowing) for encoding in encodings]
         length = max(lengths.min, *(len(encoding.ids) for encoding in encodings))
         for encoding in encodings:
             encoding.pad(length, pad_id=pad_id)
@@ -88,6 +104,19 @@ def _sequence_lengths(spec: TensorSpec, ranges: Mapping[str, AxisRange]) -> Axis
     if isinstance(axis, int):
         return AxisRange(axis, axis, axis)
     return ranges[spec.axis_name(1)]
+
+
+def _truncation_hint(signature: Signature, length: int) -> str:
+    spec = signature.inputs[0]
+    if isinstance(spec.axes[1], int):
+        return "The model's length is fixed. To keep more, export it with a larger --seq-len."
+    axis = spec.axis_name(1)
+    limit = signature.axis_limits.get(axis)
+    if limit and limit.max == length:
+        return "The model takes no more."
+    if axis_roles(signature.inputs)[axis] == AxisRole.SEQUENCE:
+        return "A larger --seq-len keeps more."
+    return f"A larger --dim {axis}=N keeps more."
 
 
 def _stack(encodings: Sequence[Any], content: _Content) -> Array:

@@ -2,8 +2,10 @@ from pathlib import Path
 
 import pytest
 
-from modelgym_cli import InputError, ShapeSettings
+from modelgym_cli import DataOptions, InputError, ShapeSettings
 from modelgym_cli.data.text_records import read_records
+from modelgym_cli.graph.source import Source
+from modelgym_cli.settings.shapes import AxisRange
 from tests.data.reading import read
 from tests.support import checkpoints, graphs
 
@@ -38,6 +40,33 @@ def test_pairs_and_truncation(text_model):
     Path("a.csv").write_text("q,r\nthe cat,a dog\n")
     assert read(text_model, "a.csv", column="q,r")["input_ids"].tolist() == [[2, 4, 6, 3, 5, 7, 3]]
     assert read(text_model, "a.csv", ShapeSettings(seq_len=3), column="q")["input_ids"].tolist() == [[2, 4, 3]]
+
+
+@pytest.mark.parametrize("batch", [AxisRange(1, 1, 1), AxisRange(1, 4, 4), AxisRange(4, 4, 4)])
+@pytest.mark.parametrize(("limit", "count"), [(None, 3), (1, 1), (2, 1), (4, 2)])
+def test_truncated_texts_are_counted_without_filler_or_rows_past_the_limit(text_model, batch, limit, count):
+    Path("a.txt").write_text("the cat sat\nthe cat\na dog sat\ncat\nthe dog sat\n")
+    reader = Source.open(text_model).reader(DataOptions(), ShapeSettings(seq_len=4), batch)
+    for _ in range(2):
+        list(reader.read("a.txt", limit))
+        assert reader.truncated == count
+
+
+def test_a_pair_that_is_cut_counts_once(text_model, caplog):
+    Path("a.csv").write_text("q,r\nthe cat sat,a dog sat\ncat,dog\n")
+    reader = Source.open(text_model).reader(DataOptions(column="q,r"), ShapeSettings(seq_len=5))
+    list(reader.read("a.csv", warn_truncated=False))
+    assert reader.truncated == 1
+    assert not caplog.messages
+
+
+@pytest.mark.parametrize(
+    ("length", "warnings"), [(4, ["Texts cut to 4 tokens: 1 of 2 in a.txt. A larger --seq-len keeps more."]), (5, [])]
+)
+def test_truncation_is_a_warning_that_names_the_flag(text_model, caplog, length, warnings):
+    Path("a.txt").write_text("the cat sat\nthe cat\n")
+    read(text_model, "a.txt", ShapeSettings(seq_len=length))
+    assert caplog.messages == warnings
 
 
 @pytest.mark.parametrize(
