@@ -1,6 +1,7 @@
 """Opens an ONNX file, leaving its weights on disk until they are used."""
 
 import os
+from collections.abc import MutableMapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,6 +13,7 @@ from modelgym_cli.errors import InputError
 from modelgym_cli.files.inputs import StrPath
 from modelgym_cli.graph.io import wire
 from modelgym_cli.graph.io.skeleton import OpenFile, Skeleton, not_a_model, read_skeleton
+from modelgym_cli.graph.io.sparse import densify
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,7 @@ def load_model(path: StrPath) -> ModelFile:
     """Load an ONNX file. Each large weight is a lazy tensor, which is read from disk whenever it is used."""
     skeleton = read_skeleton(Path(path), onnx.ModelProto)
     try:
+        densify(skeleton.proto, lambda tensor: _attached(ir.serde.deserialize_tensor(tensor), skeleton).numpy())
         model = ir.from_proto(skeleton.proto)
         _attach_embedded_weights(model, skeleton)
         _attach_external_weights(model, skeleton)
@@ -54,19 +57,39 @@ def _attach_embedded_weights(model: ir.Model, skeleton: Skeleton) -> None:
 
 
 def _attach_external_weights(model: ir.Model, skeleton: Skeleton) -> None:
-    for graph in model.graphs():
-        for value in graph.initializers.values():
-            if isinstance(value.const_value, ir.ExternalTensor):
-                value.const_value = _lazy_external_tensor(value.const_value, skeleton)
-    function_bodies = [function.graph for function in model.functions.values()]
-    for body in (model.graph, *function_bodies):
-        for node in body.all_nodes():
-            for name, attribute in list(node.attributes.items()):
-                if isinstance(attribute.value, ir.ExternalTensor):
-                    node.attributes[name] = ir.AttrTensor(name, _lazy_external_tensor(attribute.value, skeleton))
+    _attach_in_graph(model.graph, skeleton)
+    for function in model.functions.values():
+        _attach_in_graph(function.graph, skeleton)
+        _attach_in_attributes(function.attributes, skeleton)
 
 
-def _lazy_external_tensor(tensor: ir.ExternalTensor, skeleton: Skeleton) -> ir.LazyTensor:
+def _attach_in_graph(graph: ir.Graph, skeleton: Skeleton) -> None:
+    for value in graph.initializers.values():
+        if value.const_value is not None:
+            value.const_value = _attached(value.const_value, skeleton)
+    for node in graph:
+        _attach_in_attributes(node.attributes, skeleton)
+
+
+def _attach_in_attributes(attributes: MutableMapping[str, ir.Attr], skeleton: Skeleton) -> None:
+    for name, attribute in list(attributes.items()):
+        if attribute.is_ref():
+            continue
+        if attribute.type == ir.AttributeType.TENSOR:
+            attributes[name] = ir.AttrTensor(name, _attached(attribute.value, skeleton))
+        elif attribute.type == ir.AttributeType.TENSORS:
+            attributes[name] = ir.AttrTensors(name, [_attached(tensor, skeleton) for tensor in attribute.value])
+        elif attribute.type == ir.AttributeType.GRAPH:
+            _attach_in_graph(attribute.value, skeleton)
+        elif attribute.type == ir.AttributeType.GRAPHS:
+            for graph in attribute.value:
+                _attach_in_graph(graph, skeleton)
+
+
+def _attached(tensor: ir.TensorProtocol, skeleton: Skeleton) -> ir.TensorProtocol:
+    """Make an external tensor read from the file that was checked, so that no later tool is handed its path."""
+    if not isinstance(tensor, ir.ExternalTensor):
+        return tensor
     file = skeleton.weights_files[os.path.normpath(tensor.location)]
     return _lazy_tensor(file, tensor, wire.Span(tensor.offset or 0, tensor.length or tensor.nbytes))
 

@@ -16,6 +16,7 @@ from google.protobuf.message import DecodeError
 from modelgym_cli.errors import InputError, first_line
 from modelgym_cli.files.inputs import is_plan, read_head, refuse_wrong_file_type
 from modelgym_cli.graph.io import wire
+from modelgym_cli.graph.io.messages import is_a, tensors_and_holders
 
 # Real models nest three or four deep. Protobuf's parser gives up at 32.
 DEEPEST_NESTING = 16
@@ -121,6 +122,8 @@ def _strings_in_model(model: Any) -> list[str | bytes]:
     strings += [opset.domain for opset in model.opset_import]
     for graph in graphs_in(model.graph):
         strings += _strings_in_graph(graph)
+    for function in model.functions:
+        strings += [node.op_type for graph in graphs_in(function) for node in graph.node]
     return strings
 
 
@@ -136,14 +139,12 @@ def _strings_in_graph(graph: Any) -> list[str | bytes]:
 
 
 def _external_tensors(model: Any) -> list[Any]:
-    """Return the tensors whose data is in other files: the initializers, and then the nodes' attributes."""
-    initializers: list[Any] = []
-    attributes = []
-    for body in (model.graph, *model.functions):
-        for graph in graphs_in(body):
-            initializers += getattr(graph, "initializer", [])  # A function has none.
-            attributes += [attribute.t for attribute in _attributes_in(graph) if attribute.HasField("t")]
-    return [tensor for tensor in initializers + attributes if tensor.data_location == tensor.EXTERNAL]
+    """Return the tensors whose data is in other files, wherever in the model they sit."""
+    messages = list(tensors_and_holders(model))
+    # Initializers go first, since a manifest's hash of the model takes its files in this order.
+    tensors = [tensor for graph in messages if is_a(graph, "GraphProto") for tensor in graph.initializer]
+    tensors += [message for message in messages if is_a(message, "TensorProto")]
+    return [tensor for tensor in tensors if tensor.data_location == tensor.EXTERNAL]
 
 
 def _open_weights_files(path: Path, model: Any) -> dict[str, OpenFile]:
