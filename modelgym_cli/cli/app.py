@@ -3,7 +3,6 @@
 import io
 import os
 import sys
-import traceback
 from collections.abc import Sequence
 from typing import Annotated, Any
 
@@ -59,7 +58,7 @@ def _terminal_for(words: Sequence[str]) -> Terminal:
 def _report(error: Exception, terminal: Terminal) -> int:
     """Print the error, and return its exit code."""
     if terminal.verbose:
-        traceback.print_exception(error)
+        terminal.show_traceback(error)
     explained = _as_mgym_error(error)
     terminal.fail(explained.message, explained.hint)
     return explained.exit_code

@@ -10,6 +10,7 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, SpinnerColumn, TaskID, TextColumn, TimeElapsedColumn
 
 from modelgym_cli.cli.status import worker_status
+from modelgym_cli.files.escapes import printable
 from modelgym_cli.progress import Reporter
 
 _SECONDS_BETWEEN_LINES = 15
@@ -28,6 +29,7 @@ class _BarReporter(Reporter):
         self._display = display
 
     def start(self, description: str, total: int | None, *, minor: bool = False) -> int:
+        description = printable(description)
         return self._display.add_task(f"  {description}" if minor else description, total=total)
 
     def advance(self, task: int, steps: int) -> None:
@@ -69,7 +71,7 @@ class LineReporter(Reporter):
             self._print(str(counter))
 
     def _print(self, line: str) -> None:
-        self._console.print(line, soft_wrap=True)
+        self._console.print(printable(line), soft_wrap=True)
         self._last_printed = time.monotonic()
 
 

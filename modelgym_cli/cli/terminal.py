@@ -1,23 +1,31 @@
-"""Writes everything that reaches the terminal: results on stdout; progress, warnings and errors on stderr."""
+"""Writes everything that reaches the terminal: results on stdout; progress, warnings and errors on stderr.
+
+Names and paths come from the user's files, so control characters are shown as escapes. JSON has escapes of its own.
+"""
 
 import json
 import logging
 import math
 import sys
+import traceback
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from typing import Any, Protocol, TextIO, TypeVar
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, redirect_stderr
+from typing import Any, Protocol, TextIO, TypeVar, cast
 
 from rich.console import Console, RenderableType
+from rich.file_proxy import FileProxy
 from rich.text import Text
 
 from modelgym_cli.cli.reporters import LineReporter, StatusReporter, progress_bars
 from modelgym_cli.cli.status import worker_status
+from modelgym_cli.files.escapes import printable, printable_lines
 from modelgym_cli.progress import Reporter, current_reporter, reporting_to
 
 SCHEMA_VERSION = 1
 # In a pipe nothing is wrapped or cut, so that grep finds whole names.
 _PIPE_WIDTH = 10_000
+# Starts the later lines of a log message or an exception's, so that none can pass for a line of mgym's.
+_CONTINUATION = "  | "
 
 
 class Result(Protocol):
@@ -44,7 +52,12 @@ class Terminal:
     @contextmanager
     def watching(self) -> Iterator[None]:
         """Show the library's log and progress while the `with` block runs."""
-        with self._showing_log(), self._progress_display() as display, reporting_to(StatusReporter(display)):
+        with (
+            _LibraryOutput(self._stderr, sys.stderr).as_stderr(),
+            self._showing_log(),
+            self._progress_display() as display,
+            reporting_to(StatusReporter(display)),
+        ):
             yield
 
     def show(self, result: ResultT, render: Callable[[ResultT], Iterator[RenderableType]]) -> None:
@@ -55,17 +68,24 @@ class Terminal:
         console = _console(self._stdout)
         with console.capture() as captured:
             for part in render(result):
-                console.print(part, soft_wrap=isinstance(part, str | Text))
+                console.print(_printable_part(part), soft_wrap=isinstance(part, str | Text))
         # Rich pads the rows of a table with spaces.
         self._stdout.write("".join(f"{line.rstrip()}\n" for line in captured.get().splitlines()))
 
     def fail(self, message: str, hint: str) -> None:
         """Print an error and what to do next. With `--json`, stdout gets them too."""
-        self._stderr.print(Text.assemble(("Error: ", "bold red"), message), soft_wrap=True)
+        self._stderr.print(Text.assemble(("Error: ", "bold red"), printable(message)), soft_wrap=True)
         if hint:
-            self._stderr.print(hint, soft_wrap=True)
+            self._stderr.print(printable(hint), soft_wrap=True)
         if self.as_json:
             self._write_json({"error": {"message": message, "hint": hint}})
+
+    def show_traceback(self, error: BaseException) -> None:
+        """Print an exception's traceback, with those of its causes."""
+        for part in traceback.format_exception(error):
+            is_message = not part[0].isspace()
+            text = printable_lines(part.removesuffix("\n"), _CONTINUATION if is_message else "")
+            self._stderr.print(text, soft_wrap=True)
 
     def take_over(self) -> None:
         """Prepare to report for a worker that died, perhaps under a progress bar or after its JSON document."""
@@ -114,6 +134,15 @@ def _console(stream: TextIO) -> Console:
     return Console(file=stream, markup=False, emoji=False, highlight=False, width=width)
 
 
+def _printable_part(part: RenderableType) -> RenderableType:
+    """Escape one line of a result. `views.table` has done so for a table's cells."""
+    if isinstance(part, str):
+        return printable(part)
+    if isinstance(part, Text) and (escaped := printable(part.plain)) != part.plain:
+        return Text(escaped, part.style)
+    return part
+
+
 def _with_finite_numbers(value: Any) -> Any:
     """Replace NaN and infinities with None at any depth, since JSON has no words for them."""
     if isinstance(value, Mapping):
@@ -134,6 +163,27 @@ def _handling(logger: logging.Logger, handler: logging.Handler) -> Iterator[None
         logger.removeHandler(handler)
 
 
+class _LibraryOutput(FileProxy):
+    """Stands in for stderr, and passes what other libraries write there to the console, escaped."""
+
+    def write(self, text: str) -> int:
+        super().write(printable_lines(text.expandtabs()))
+        return len(text)
+
+    def isatty(self) -> bool:
+        """Say no, so that libraries add no colours."""
+        return False
+
+    @contextmanager
+    def as_stderr(self) -> Iterator[None]:
+        """Take stderr's place while the `with` block runs."""
+        try:
+            with redirect_stderr(cast(TextIO, self)):
+                yield
+        finally:
+            self.flush()
+
+
 class _ConsoleHandler(logging.Handler):
     """Logs through the console that draws the progress bars, so that lines appear above them."""
 
@@ -143,7 +193,10 @@ class _ConsoleHandler(logging.Handler):
         self._warnings: set[str] = set()
 
     def emit(self, record: logging.LogRecord) -> None:
-        message = record.getMessage()
+        if record.levelno <= logging.DEBUG:
+            message = printable_lines(record.getMessage().rstrip("\n"), _CONTINUATION)
+        else:
+            message = printable(record.getMessage())
         label = ""
         if record.levelno >= logging.WARNING:
             # A command may read its samples or rewrite its graph several times.

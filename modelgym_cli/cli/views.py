@@ -9,6 +9,7 @@ from rich.console import RenderableType
 from rich.table import Table
 from rich.text import Text
 
+from modelgym_cli.files.escapes import printable
 from modelgym_cli.settings.shapes import shape_text
 from modelgym_cli.tensors.profiles import Profile
 from modelgym_cli.tensors.signature import TensorSpec
@@ -20,14 +21,19 @@ _NAMES_PER_REASON = 2
 
 
 def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:
-    """Return a table whose long cells wrap, so that no name is cut."""
+    """Return a table whose long cells wrap, so that no name is cut. A cell of several lines is made with `lines`."""
     view = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, show_header=any(headings))
     for heading in headings:
-        view.add_column(heading, overflow="fold")
+        view.add_column(printable(heading), overflow="fold")
     for row in rows:
-        cells = [cell if isinstance(cell, Text) else Text(str(cell)) for cell in row]
+        cells = [cell if isinstance(cell, Text) else lines([str(cell)]) for cell in row]
         view.add_row(*cells)
     return view
+
+
+def lines(texts: Iterable[str]) -> Text:
+    """Return a table's cell with one line for each text, whatever characters the texts hold."""
+    return Text("\n".join(map(printable, texts)))
 
 
 def facts(rows: Iterable[tuple[str, object]]) -> Table:
@@ -37,7 +43,7 @@ def facts(rows: Iterable[tuple[str, object]]) -> Table:
 
 def headline(word: str, rest: str, style: str = "bold green") -> Text:
     """Return a result's first line, with its first word in `style`."""
-    return Text.assemble((word, style), f" {rest}")
+    return Text.assemble((word, style), f" {printable(rest)}")
 
 
 def size_text(size: int) -> str:
@@ -131,8 +137,8 @@ def _names_by_reason(
         return
     rows = []
     for (outcome, reason), names in groups.items():
-        lines = names if every_node else _shortened(names)
-        rows.append((outcome, "\n".join(lines), reason))
+        shown = names if every_node else _shortened(names)
+        rows.append((outcome, lines(shown), reason))
     yield ""
     yield table(headings, rows)
 

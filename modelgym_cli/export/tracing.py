@@ -139,7 +139,7 @@ def _tracing_error(error: BaseException) -> ToolError:
     while error.__cause__ is not None:
         error = error.__cause__
     frame = _last_frame_in_model(error)
-    place = f"\n  {frame.filename}:{frame.lineno}: {frame.line}" if frame else ""
+    place = f" (at {frame.filename}:{frame.lineno}: {frame.line})" if frame else ""
     return ToolError(
         f"PyTorch could not export the model: {first_line(error)[:300]}{place}",
         "A branch or a size that depends on a tensor's values cannot be traced: use torch.where or torch.cond. "

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import jinja2
 
+from modelgym_cli.files.escapes import printable
 from modelgym_cli.files.outputs import atomic_write
 from modelgym_cli.reports import charts
 from modelgym_cli.version import __version__
@@ -25,6 +26,7 @@ def write_page(
     templates = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__ or ""),
         autoescape=True,
+        finalize=_printable_value,
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
     )
@@ -33,7 +35,15 @@ def write_page(
         charts=[chart for chart in drawn if chart], frame=charts, notes=notes, version=__version__, **values
     )
     with atomic_write(path) as file:
-        file.write(page.encode(errors="backslashreplace"))
+        file.write(page.encode())
+
+
+def _printable_value(value: object) -> object:
+    """Show control characters as escapes. Autoescaping, which comes after this, deals only with markup."""
+    if hasattr(value, "__html__"):
+        # A macro's output, whose values have been through here already.
+        return value
+    return printable(str(value))
 
 
 def _format_number(value: float | None, style: str) -> str:
