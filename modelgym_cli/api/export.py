@@ -1,7 +1,7 @@
 """Exports a PyTorch or Hugging Face model: traces it, checks the graph against PyTorch, and saves it."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -11,7 +11,7 @@ from modelgym_cli import progress
 from modelgym_cli.errors import InputError, listing, require
 from modelgym_cli.export.request import ExportRequest
 from modelgym_cli.files.inputs import StrPath
-from modelgym_cli.files.outputs import check_outputs
+from modelgym_cli.files.outputs import check_outputs, remove_if_empty
 from modelgym_cli.formats.export_metadata import ExportMetadata
 from modelgym_cli.tensors.profiles import DEFAULT_SEQ_LEN
 from modelgym_cli.tensors.signature import TensorSpec
@@ -196,7 +196,7 @@ class OnnxExporter:
         with quiet_libraries():
             # An encoder and its decoder are both checked before either is written.
             checked = [self._trace_and_check(job) for job in jobs]
-            results = [_write(graph, path) for graph, path in zip(checked, paths, strict=True)]
+            results = _write(dict(zip(paths, checked, strict=True)))
         if len(results) == 1:
             return results[0]
         return replace(results[0], parts=tuple(results))
@@ -233,17 +233,31 @@ def _output_paths(jobs: Sequence["ExportJob"], output: Path) -> list[Path]:
     return [output.with_suffix(f".{job.component}{output.suffix}") for job in jobs]
 
 
-def _write(checked: _CheckedGraph, path: Path) -> ExportResult:
-    from modelgym_cli.export.recording import record_metadata, save_processor
+def _write(graphs: Mapping[Path, _CheckedGraph]) -> list[ExportResult]:
+    """Save the models and their processors, which replace the old ones together or not at all."""
+    from modelgym_cli.export.recording import processor_update, record_metadata
+    from modelgym_cli.graph.io.saving import save_models
+
+    results = []
+    processor_files: dict[Path, bytes | None] = {}
+    with progress.task(f"Writing {listing(graphs)}"):
+        for path, checked in graphs.items():
+            processor = processor_update(checked.job, path)
+            processor_files.update(processor.files)
+            metadata = record_metadata(checked.job, checked.trace.model, checked.parity.limits, processor.folder_name)
+            results.append(_result(checked, path, metadata))
+        try:
+            save_models({path: checked.trace.model for path, checked in graphs.items()}, processor_files)
+        finally:
+            remove_if_empty({file.parent for file in processor_files})
+    return results
+
+
+def _result(checked: _CheckedGraph, path: Path, metadata: ExportMetadata) -> ExportResult:
     from modelgym_cli.graph.analysis.signature import read_signature
     from modelgym_cli.graph.editing import opset_of
-    from modelgym_cli.graph.io.saving import save_model
 
     model = checked.trace.model
-    with progress.task(f"Writing {path}"):
-        processor = save_processor(checked.job, path)
-        metadata = record_metadata(checked.job, model, checked.parity.limits, processor)
-        save_model(model, path)
     signature = read_signature(model)
     return ExportResult(
         output=path,

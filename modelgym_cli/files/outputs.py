@@ -112,6 +112,13 @@ def scratch_folder() -> Iterator[Path]:
         yield Path(name)
 
 
+def remove_if_empty(folders: Iterable[Path]) -> None:
+    """Delete those of the folders that hold nothing."""
+    for folder in folders:
+        with suppress(OSError):
+            folder.rmdir()
+
+
 def _remove_abandoned(paths: Iterable[Path]) -> None:
     """Delete this user's temporary files and folders whose owner has died, which frees its lock on them."""
     for path in paths:

@@ -2,8 +2,8 @@
 
 import glob
 import hashlib
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
@@ -12,6 +12,7 @@ import onnx_ir as ir
 
 from modelgym_cli.errors import InputError
 from modelgym_cli.files.outputs import TemporaryFile, folder_lock, scratch_folder, temporary_file_for, write_error
+from modelgym_cli.files.switching import replace_together
 from modelgym_cli.graph.io import wire
 from modelgym_cli.graph.io.loading import load_model
 
@@ -29,17 +30,42 @@ def save_model(model: ir.Model, path: Path) -> None:
     The weights file is named after its content and written first, so an old model at `path` keeps
     its own weights until the new model replaces it.
     """
+    save_models({path: model}, {})
+
+
+def save_models(models: Mapping[Path, ir.Model], companions: Mapping[Path, bytes | None]) -> None:
+    """Write models into one folder, along with other files under it, so that all of them change or none does.
+
+    Args:
+        models: The models, by path. Each is laid out as by `save_model`.
+        companions: The content of the other files, by path. None deletes a file.
+    """
+    new_files = []
+    new_weights = []
+    with ExitStack() as stack:
+        for path, content in companions.items():
+            if content is not None:
+                new_files.append(stack.enter_context(temporary_file_for(path)))
+                new_files[-1].file.write(content)
+        for path, model in models.items():
+            new_files.append(stack.enter_context(temporary_file_for(path)))
+            if weights_file := _write_model(model, new_files[-1], stack):
+                new_weights.append(weights_file)
+        stale = [path for path, content in companions.items() if content is None]
+        _replace_models(list(models), new_files, new_weights, stale)
+
+
+def _write_model(model: ir.Model, new_model: TemporaryFile, stack: ExitStack) -> TemporaryFile | None:
+    """Fill the model's temporary file. If it needs a weights file too, return that, which `stack` will close."""
     weights = _large_weights(model)
-    with temporary_file_for(path) as new_model:
-        if sum(tensor.nbytes for tensor in weights.values()) < _SINGLE_FILE_BYTES:
-            _write_single_file(model, weights, new_model.file)
-            _replace_model(new_model, None)
-            return
-        location = f"{path.name}.{_content_hash(weights)}.data"
-        new_model.file.write(_skeleton(model, weights, location).SerializeToString())
-        with temporary_file_for(path.with_name(location)) as new_weights:
-            _write_weights(weights, new_weights.file)
-            _replace_model(new_model, new_weights)
+    if sum(tensor.nbytes for tensor in weights.values()) < _SINGLE_FILE_BYTES:
+        _write_single_file(model, weights, new_model.file)
+        return None
+    location = f"{new_model.destination.name}.{_content_hash(weights)}.data"
+    new_model.file.write(_skeleton(model, weights, location).SerializeToString())
+    new_weights = stack.enter_context(temporary_file_for(new_model.destination.with_name(location)))
+    _write_weights(weights, new_weights.file)
+    return new_weights
 
 
 def _content_hash(weights: Weights) -> str:
@@ -49,17 +75,32 @@ def _content_hash(weights: Weights) -> str:
     return digest.hexdigest()[:12]
 
 
-def _replace_model(new_model: TemporaryFile, new_weights: TemporaryFile | None) -> None:
-    """Put the new files in place, and delete the weights files that only the old model used."""
-    path = new_model.destination
-    with folder_lock(path.parent):
-        if new_weights:
-            new_weights.commit()
-        old_weights_files = _own_weights_files(path)
-        new_model.commit()
-        for old in old_weights_files:
-            if new_weights is None or old.name != new_weights.destination.name:
-                old.unlink(missing_ok=True)
+def _replace_models(
+    models: Sequence[Path],
+    new_files: Sequence[TemporaryFile],
+    new_weights: Sequence[TemporaryFile],
+    stale: Sequence[Path],
+) -> None:
+    """Put the new files in place, and delete the weights files of whichever models are not there in the end."""
+    folder = models[0].parent
+    with folder_lock(folder):
+        old_weights = {file for path in models for file in _own_weights_files(path)}
+        needed = {weights.destination for weights in new_weights}
+        added = {file for file in needed if not file.exists()}
+        try:
+            for weights in new_weights:
+                weights.commit()
+            replace_together(folder, new_files, stale)
+        except OSError:
+            _delete(added.difference(*map(_own_weights_files, models)))
+            raise
+        _delete(old_weights - needed)
+
+
+def _delete(files: set[Path]) -> None:
+    for file in files:
+        with suppress(OSError):
+            file.unlink()
 
 
 def _own_weights_files(path: Path) -> list[Path]:
