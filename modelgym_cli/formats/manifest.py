@@ -88,12 +88,19 @@ class Manifest:
 
     @property
     def precision_name(self) -> str:
-        """The precision asked for, unless the graph turned out to have another."""
-        asked: str = self.settings["precision"]
+        """The precision that the engine has, or 'none' if the build was asked to leave the file's types."""
+        return "none" if self.settings["precision"] == "none" else self.precision_used
+
+    @property
+    def precision_used(self) -> str:
+        """The narrowest type that the engine computes in, or 'bf16_fp16' if it computes in both of those."""
         effective = self.precision.effective
-        if asked == "none" or (asked == "bf16_fp16" and effective in ("bf16", "fp16")):
-            return asked
-        return effective
+        if self.settings["weakly_typed"]:
+            # TensorRT chose among the types that it was allowed, and the node counts describe only the file.
+            uses_fp16 = self.settings["precision"] == "bf16_fp16"
+        else:
+            uses_fp16 = "fp16" in self.precision.nodes
+        return "bf16_fp16" if effective == "bf16" and uses_fp16 else effective
 
     def to_json(self) -> dict[str, Any]:
         """Return the content of the manifest file."""

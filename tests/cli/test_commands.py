@@ -60,7 +60,8 @@ def test_build_then_inspect(mgym, make, precision):
     built = mgym("build", "m.onnx", "--precision", precision, "--max_batch", 4, "--json").json
     assert built["schema_version"] == 1
     assert built["engine"] == "m.engine"
-    assert built["precision"] == precision.lower()
+    # Neither model has a node that needs bf16's range.
+    assert built["precision"] == precision.lower().removeprefix("bf16_")
     seen = mgym("inspect", "m.engine", "--json").json
     source = mgym("inspect", "m.onnx", "--json").json
     assert seen["kind"] == "engine"
