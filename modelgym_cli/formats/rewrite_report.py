@@ -42,6 +42,18 @@ class SdkCapabilities:
     """INT8 activations times weights with one fp16 scale for each channel."""
     bf16_conv_transpose: bool = True
     """ConvTranspose layers in bf16."""
+    no_fp16: tuple[str, ...] = ()
+    """The operators that it cannot build in fp16. 'LSTM with sequence_lens' means only those with that input."""
+    no_bf16: tuple[str, ...] = ()
+    """The same for bf16."""
+    cast_into_recurrent: bool = True
+    """An fp32 GRU, LSTM or RNN that reads a Cast from 16 bits."""
+
+    def unsupported_in(self, precision: str) -> tuple[str, ...]:
+        """Return the operators that the SDK cannot build in `precision`, which is 'fp16' or 'bf16'."""
+        if precision == "fp16":
+            return self.no_fp16
+        return self.no_bf16 if self.bf16_conv_transpose else (*self.no_bf16, "ConvTranspose")
 
 
 @dataclass(frozen=True)

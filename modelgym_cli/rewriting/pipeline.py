@@ -29,11 +29,12 @@ from modelgym_cli.graph.analysis.attention import find_attention
 from modelgym_cli.graph.analysis.signature import read_signature
 from modelgym_cli.graph.analysis.weight_layers import CALIBRATION_NAME, WeightLayer, find_weight_layers
 from modelgym_cli.graph.checking import checker_error
+from modelgym_cli.graph.cloning import clone_model
 from modelgym_cli.graph.editing import inputs_of, opset_of
 from modelgym_cli.graph.precision.batchnorm import fold_batch_norms
-from modelgym_cli.graph.precision.cast import float_slots
 from modelgym_cli.graph.precision.foreign_qdq import legalize_qdq, unsupported_qdq_layers
 from modelgym_cli.graph.precision.mixed import convert_floats, matching_nodes
+from modelgym_cli.graph.precision.operators import why_unsupported
 from modelgym_cli.graph.precision.qdq import FP8, INT8
 from modelgym_cli.graph.precision.retype import widen_inside
 from modelgym_cli.graph.precision.summary import (
@@ -45,6 +46,7 @@ from modelgym_cli.graph.precision.summary import (
 from modelgym_cli.graph.repair.dtypes import narrow_float64, refuse_unsupported_tensors
 from modelgym_cli.graph.repair.normalize import has_unknown_operators, normalize, remove_unused
 from modelgym_cli.graph.repair.opset import OpsetError, convert_opset
+from modelgym_cli.graph.repair.recurrent import separate_casts_from_recurrent_layers
 from modelgym_cli.graph.source import Source
 from modelgym_cli.graph.speed.pipeline import nodes_on_one_token, optimize, prepare
 from modelgym_cli.rewriting.calibration.observe import observe
@@ -124,6 +126,8 @@ class _Pipeline:
             self._convert_to_16_bits()
         else:
             self._leave_types(precision_of_file)
+        if not self._capabilities.cast_into_recurrent:
+            separate_casts_from_recurrent_layers(self._model)
         remove_unused(self._model)
         self._check_result()
         for note in self._notes:
@@ -145,25 +149,39 @@ class _Pipeline:
 
     def _convert_to_16_bits(self) -> None:
         model, precision = self._model, self._settings.precision
-        target, overflow_type = _FLOAT_TYPES[precision]
         fold_batch_norms(model)
         remove_unused(model)
         if self._measured is None:
             self._measured = Measurements(peaks=self._measure_extreme_amax())
-        amax = self._measured.peaks
-        self._rewrite_for_speed(amax)
+        self._rewrite_for_speed(self._measured.peaks)
         with progress.task(f"Converting the graph to {precision}"):
-            # Under bf16+fp16 the opset is raised for bf16 only if the data showed extreme values.
-            if target == _BF16 or (overflow_type == _BF16 and amax):
-                self._prepare_for_bf16()
-            self._kept = convert_floats(model, target, overflow_type=overflow_type, keep=self._keep_fp32, amax=amax)
+            if self._needs_bf16_opset():
+                _raise_opset_for_bf16(model)
+            self._kept = self._convert_floats(model, *_FLOAT_TYPES[precision])
 
-    def _prepare_for_bf16(self) -> None:
-        _raise_opset_for_bf16(self._model)
-        if not self._capabilities.bf16_conv_transpose:
-            for node in self._model.graph.all_nodes():
-                if node.op_type == "ConvTranspose":
-                    self._keep_fp32.setdefault(node.name or "", "this SDK has no bf16 ConvTranspose")
+    def _convert_floats(self, model: ir.Model, target: ir.DataType, overflow_type: ir.DataType) -> list[KeptNode]:
+        assert self._measured is not None
+        return convert_floats(
+            model,
+            target,
+            overflow_type=overflow_type,
+            keep=self._keep_fp32,
+            amax=self._measured.peaks,
+            capabilities=self._capabilities,
+        )
+
+    def _needs_bf16_opset(self) -> bool:
+        """Return whether a node that should run in bf16 can do so only at a newer opset."""
+        precision = self._settings.precision
+        if precision == Precision.FP16:
+            return False
+        gaining = _nodes_gaining_bf16(self._model, self._capabilities)
+        if precision == Precision.BF16 or not gaining:
+            return bool(gaining)
+        # Under bf16_fp16 few nodes get bf16, if any, and only a trial conversion shows which.
+        trial = clone_model(self._model)
+        _raise_opset_for_bf16(trial)
+        return any(node.type == "bf16" and node.name in gaining for node in self._convert_floats(trial, _FP16, _BF16))
 
     def _quantize(self, file_is_16_bit: bool) -> None:
         """Calibrate the fp32 graph, convert it to fp16, and then put Q/DQ around its weight layers."""
@@ -200,7 +218,7 @@ class _Pipeline:
         macs = count_macs(model, layers, None) if reuses_measurements else self._count_macs(layers)
         with progress.task(f"Converting the graph to {settings.precision}"):
             plan = QuantizationPlan(layers, scheme, measured)
-            self._kept = convert_floats(model, _FP16, keep=self._keep_fp32, amax=measured.peaks)
+            self._kept = self._convert_floats(model, _FP16, _FP32)
             self._quantization, warnings = plan.apply(model, {node.name: node.reason for node in self._kept}, macs)
         self._notes += warnings
 
@@ -317,17 +335,17 @@ def _ignored_flags(settings: PrecisionSettings, file_is_reduced_precision: bool)
     return flags
 
 
-def _raise_opset_for_bf16(model: ir.Model) -> None:
-    """Move to a newer opset if some node takes bf16 only there."""
+def _nodes_gaining_bf16(model: ir.Model, capabilities: SdkCapabilities) -> set[str | None]:
+    """Return the names of the nodes that lack only a newer opset to run in bf16."""
     opset = opset_of(model)
     if opset >= _BF16_OPSET:
-        return
-    gains_bf16 = any(
-        float_slots(node, _BF16_OPSET, _BF16) and not float_slots(node, opset, _BF16)
-        for node in model.graph.all_nodes()
-    )
-    if gains_bf16:
-        # Where that fails, the report names the nodes that stay in fp32 for want of it.
-        with suppress(OpsetError):
-            convert_opset(model, _BF16_OPSET)
-            normalize(model)
+        return set()
+    lacking = [node for node in model.graph.all_nodes() if why_unsupported(node, _BF16, opset, capabilities)]
+    return {node.name for node in lacking if not why_unsupported(node, _BF16, _BF16_OPSET, capabilities)}
+
+
+def _raise_opset_for_bf16(model: ir.Model) -> None:
+    # Where this fails, the report names the nodes that stay in fp32 for want of it.
+    with suppress(OpsetError):
+        convert_opset(model, _BF16_OPSET)
+        normalize(model)

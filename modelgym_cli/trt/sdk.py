@@ -4,7 +4,7 @@ import importlib
 import importlib.util
 import os
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from modelgym_cli.errors import (
@@ -38,6 +38,10 @@ NAMES_IN_OTHER_RELEASES = (
     "90",
     "100",
 )
+# NVIDIA's operator table lists most of these as supported. But the ONNX parser, which all the SDKs share, refuses the
+# type, or expands the operator with fp32 constants that a strongly typed network rejects.
+_FP32_ONLY = ("Celu", "MeanVarianceNormalization", *(f"{op} with sequence_lens" for op in ("GRU", "LSTM", "RNN")))
+_NO_BF16 = ("DeformConv", "GRU", "GlobalLpPool", "HardSwish", "LpNormalization", "LpPool", "Mish")
 _SLOW_QUANTIZATION = (
     "On an H100, TensorRT-RTX 1.6 runs INT8 and FP8 transformers slower than fp16 ones, so there they "
     "only make the engine smaller. Compare both with mgym bench."
@@ -132,15 +136,20 @@ class Sdk:
 
     @property
     def capabilities(self) -> SdkCapabilities:
-        """The quantized and bf16 layers that it builds correctly.
+        """The quantized and 16-bit layers that it builds correctly.
 
         On an H100, RTX 1.4 and 1.6 give inf for fp16 per-channel scales and garbage for FP8 Conv, and cannot build
-        INT8 Conv. 1.7 can, and is not known to have fixed the other two. None builds a bf16 ConvTranspose.
+        INT8 Conv. 1.7 can, and is not known to have fixed the other two. No SDK builds a bf16 ConvTranspose.
         """
+        shared = SdkCapabilities(bf16_conv_transpose=False, no_fp16=_FP32_ONLY, no_bf16=(*_FP32_ONLY, *_NO_BF16))
         if self.name != "rtx":
-            return SdkCapabilities()
-        return SdkCapabilities(
-            int8_conv=self.release >= (1, 7), fp8_conv=False, per_channel_matmul=False, bf16_conv_transpose=False
+            return shared
+        return replace(
+            shared,
+            int8_conv=self.release >= (1, 7),
+            fp8_conv=False,
+            per_channel_matmul=False,
+            cast_into_recurrent=False,
         )
 
     def members(self, enum: str) -> dict[str, Any]:

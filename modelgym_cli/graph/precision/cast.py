@@ -29,6 +29,8 @@ _RANDOM = {"Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "Rand
 _WINDOWS = {"BlackmanWindow", "HammingWindow", "HannWindow", "MelWeightMatrix"}
 # Their output's type comes from an attribute or a subgraph, not from their inputs.
 _SELF_TYPED = QDQ | CONTROL_FLOW | _RANDOM | _WINDOWS | {"Constant", "ConstantOfShape", "EyeLike"}
+# These mean something else in another type.
+_KEEPS_TYPES = _SELF_TYPED | {"BitCast"}
 _TAKES_ANY_TYPE = READS_SHAPE_ONLY | {"Cast"}
 # A region of interest may be any float type, but it holds coordinates.
 _COORDINATE_INPUTS = {("Resize", 1)}
@@ -46,7 +48,7 @@ def float_slots(node: ir.Node, opset: int, dtype: ir.DataType) -> Slots | None:
     """Return which fp32 tensors of a node may become `dtype`, or None if the node cannot run in that type."""
     op = op_of(node)
     named_outputs = [value for value in node.outputs if value.name]
-    if op in _SELF_TYPED or not all(isinstance(each.type, ir.TensorType) for each in inputs_of(node) + named_outputs):
+    if op in _KEEPS_TYPES or not all(isinstance(each.type, ir.TensorType) for each in inputs_of(node) + named_outputs):
         return None
     allowed = _allowed_types(op, opset)
     if allowed is None:

@@ -17,11 +17,12 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from modelgym_cli.errors import InputError, choices_hint
-from modelgym_cli.formats.rewrite_report import KeptNode
+from modelgym_cli.formats.rewrite_report import KeptNode, SdkCapabilities
 from modelgym_cli.graph.analysis.magnitudes import Magnitudes, is_float
-from modelgym_cli.graph.editing import CONTROL_FLOW, READS_SHAPE_ONLY, op_of, opset_of, tensors_of
-from modelgym_cli.graph.precision.cast import apply_types, float_slots
+from modelgym_cli.graph.editing import READS_SHAPE_ONLY, op_of, opset_of, tensors_of
+from modelgym_cli.graph.precision.cast import apply_types
 from modelgym_cli.graph.precision.masks import MASK_MAGNITUDE, find_masks, soften_masks
+from modelgym_cli.graph.precision.operators import why_unsupported
 from modelgym_cli.graph.precision.overflow import find_out_of_range
 from modelgym_cli.graph.precision.patterns import find_centering, find_logs_of_probabilities
 from modelgym_cli.graph.precision.summary import FLOAT_LABELS
@@ -59,6 +60,7 @@ def convert_floats(
     overflow_type: ir.DataType = _FP32,
     keep: Mapping[str, str],
     amax: Mapping[str, float],
+    capabilities: SdkCapabilities,
 ) -> list[KeptNode]:
     """Convert the model to `target` in place, and return the nodes left wider.
 
@@ -68,6 +70,7 @@ def convert_floats(
         overflow_type: The type for nodes that lack only range in `target`.
         keep: The names of nodes to leave in fp32, each with the reason to report.
         amax: The measured amax of tensors, by name. It is empty when there is no data.
+        capabilities: What the target SDK can build.
     """
     facts = _GraphFacts(model, target, amax)
     opset = opset_of(model)
@@ -78,10 +81,9 @@ def convert_floats(
         dtype = target
         if keep_wider is not None:
             dtype = overflow_type if keep_wider.range_only else _FP32
-        # Whatever the rules allow, ONNX must define the operator for that type.
-        if dtype != _FP32 and float_slots(node, opset, dtype) is None:
+        if dtype != _FP32 and (reason := why_unsupported(node, dtype, opset, capabilities)):
             dtype = _FP32
-            keep_wider = keep_wider or _KeepWider(reason=_why_unconvertible(node, target, opset))
+            keep_wider = _KeepWider(reason=f"{keep_wider.reason}, and {reason}" if keep_wider else reason)
         if dtype != _FP32:
             facts.narrowed[node] = dtype
         # TensorRT works out a constant expression once, at build time, so its type is not worth reporting.
@@ -90,14 +92,6 @@ def convert_floats(
     soften_masks(model, facts.masking, MASK_MAGNITUDE[target])
     apply_types(model, facts.narrowed)
     return kept
-
-
-def _why_unconvertible(node: ir.Node, target: ir.DataType, opset: int) -> str:
-    if op_of(node) in CONTROL_FLOW:
-        return "a subgraph's inputs and outputs keep their types"
-    if node.domain or any(value.type is None for value in tensors_of(node)):
-        return "its types are not known"
-    return f"{node.op_type} does not support {FLOAT_LABELS[target]} at opset {opset}"
 
 
 @dataclass(frozen=True, kw_only=True)
