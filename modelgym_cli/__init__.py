@@ -16,6 +16,7 @@ from modelgym_cli.errors import (
     UnavailableError,
 )
 from modelgym_cli.progress import Reporter, reporting_to
+from modelgym_cli.settings.budget import Budget
 from modelgym_cli.settings.builder import BuilderSettings
 from modelgym_cli.settings.data import DataOptions
 from modelgym_cli.settings.export import ExportSettings
@@ -41,17 +42,16 @@ if TYPE_CHECKING:
     from modelgym_cli.formats.rewrite_report import PrecisionReport
     from modelgym_cli.formats.tables.reading import read_table
     from modelgym_cli.formats.tables.table import Table
-    from modelgym_cli.metrics.tensor_error import OutputResult
+    from modelgym_cli.metrics.results import OutputResult
     from modelgym_cli.tensors.runner import Runner
     from modelgym_cli.tensors.signature import TensorSpec
     from modelgym_cli.trt.runtime.engine import Engine
-    from modelgym_cli.tuning.results import Budget, Candidate, TuneResult
+    from modelgym_cli.tuning.results import Candidate, TuneResult
     from modelgym_cli.tuning.run import tune
 
 # These are loaded on first use, so that `mgym --help` does not wait for NumPy and ONNX.
 _LAZY = {
     "BenchResult": "api.bench.results",
-    "Budget": "tuning.results",
     "BuildResult": "api.build",
     "CalibrationResult": "api.calibrate",
     "Candidate": "tuning.results",
@@ -64,7 +64,7 @@ _LAZY = {
     "Manifest": "formats.manifest",
     "OnnxExporter": "api.export",
     "OnnxInfo": "api.inspect.models",
-    "OutputResult": "metrics.tensor_error",
+    "OutputResult": "metrics.results",
     "PackageResult": "api.package",
     "PrecisionReport": "formats.rewrite_report",
     "Runner": "tensors.runner",

@@ -10,7 +10,9 @@ from rich.console import RenderableType
 from modelgym_cli.cli import views
 from modelgym_cli.cli.builder_options import BuilderOptions
 from modelgym_cli.cli.options import (
+    BudgetOptions,
     PrecisionOptions,
+    ReadingOptions,
     ShapeOptions,
     TargetOptions,
     TerminalOptions,
@@ -47,6 +49,12 @@ def build(
         option(None, "--save-onnx", metavar="FILE", help="Also save the graph given to TensorRT."),
     ] = None,
     verify: Annotated[bool, option(None, "--verify", help="Then run mgym verify on the engine.")] = False,
+    verify_data: Annotated[
+        Path | None, option(None, "--verify-data", metavar="PATH", help="Real samples for --verify.")
+    ] = None,
+    no_engine: Annotated[
+        bool, option(None, "--no-engine", help="With --verify, check only the rewritten graph, on the CPU.")
+    ] = False,
     meta: Annotated[
         list[str] | None, option(None, "--meta", metavar="KEY=VALUE", help="Record this in the manifest. Repeatable.")
     ] = None,
@@ -57,6 +65,8 @@ def build(
     skip_unchanged: Annotated[
         bool, option(None, "--skip-unchanged", help="Keep the engine if it came from the same inputs.")
     ] = False,
+    budget: BudgetOptions,
+    reading: ReadingOptions,
     precision_settings: PrecisionOptions,
     shapes: ShapeOptions,
     settings: BuilderOptions,
@@ -70,6 +80,7 @@ def build(
     builder = TensorRTBuilder(
         precision_settings,
         shapes=shapes,
+        data_options=reading,
         settings=settings,
         meta=_parse_meta(meta or ()),
         sdk=target.sdk,
@@ -77,7 +88,15 @@ def build(
     )
     with terminal.watching():
         result = builder.build(
-            model, output, save_onnx=save_onnx, verify=verify, delete_onnx=delete_onnx, skip_unchanged=skip_unchanged
+            model,
+            output,
+            save_onnx=save_onnx,
+            verify=verify,
+            delete_onnx=delete_onnx,
+            skip_unchanged=skip_unchanged,
+            verify_data=verify_data,
+            no_engine=no_engine,
+            budget=budget,
         )
     terminal.show(result, lambda built: _render(built, terminal.verbose))
     if result.verification is not None and not result.verification.passed:

@@ -27,7 +27,7 @@ def _render(diagnosis: "Diagnosis") -> Iterator[RenderableType]:
     rows = []
     for ability in diagnosis.abilities:
         answer = Text("yes", "green") if ability.available else Text("no", "bold red")
-        rows.append((ability.name, answer, f"{ability.detail}\n{ability.hint}".strip()))
+        rows.append((ability.name, answer, views.lines(filter(None, (ability.detail, ability.hint)))))
     yield ""
     yield views.table(("This machine can", "", ""), rows)
 

@@ -9,6 +9,7 @@ import typer
 from modelgym_cli.cli.groups import Options
 from modelgym_cli.cli.terminal import Terminal
 from modelgym_cli.errors import InputError
+from modelgym_cli.settings.budget import Budget
 from modelgym_cli.settings.data import DataOptions
 from modelgym_cli.settings.engine import EngineOptions
 from modelgym_cli.settings.precision import CalibrationMethod, Precision, PrecisionSettings
@@ -108,6 +109,28 @@ def loading_options(
 
 
 LoadingOptions = Annotated[EngineOptions, Options(loading_options)]
+
+
+def budget_options(
+    max_error: Annotated[
+        float | None, option("Budget", "--max-error", metavar="X", help="The worst sample's relative L2 error.")
+    ] = None,
+    min_cosine: Annotated[
+        float | None, option("Budget", "--min-cosine", metavar="X", help="The worst sample's cosine similarity.")
+    ] = None,
+    min_agreement: Annotated[
+        float | None,
+        option("Budget", "--min-agreement", metavar="X", help="The share of answers that are the source's, as 0.99."),
+    ] = None,
+    ignore_output: Annotated[
+        list[str] | None, option("Budget", "--ignore-output", metavar="GLOB", help="Outputs not to judge. Repeatable.")
+    ] = None,
+) -> Budget:
+    """Collect the limits on accuracy, each of which replaces the default that it names."""
+    return Budget(max_error, min_agreement, min_cosine, ignore_output or ())
+
+
+BudgetOptions = Annotated[Budget, Options(budget_options)]
 
 
 def reading_options(

@@ -9,7 +9,15 @@ import typer
 from rich.console import RenderableType
 
 from modelgym_cli.cli import views
-from modelgym_cli.cli.options import ReadingOptions, Report, ShapeOptions, TargetOptions, TerminalOptions, option
+from modelgym_cli.cli.options import (
+    BudgetOptions,
+    ReadingOptions,
+    Report,
+    ShapeOptions,
+    TargetOptions,
+    TerminalOptions,
+    option,
+)
 from modelgym_cli.errors import CheckFailedError
 from modelgym_cli.settings.export import ExportSettings
 
@@ -31,13 +39,6 @@ def tune(
         Path | None, option(None, "--data", metavar="PATH", help="Real samples. Without them, no 8-bit builds.")
     ] = None,
     samples: Annotated[int, option(None, "--samples", metavar="N", help="How many to read.", default="256")] = 256,
-    max_error: Annotated[
-        float | None,
-        option(None, "--max-error", metavar="X", help="Relative L2 error of the worst sample.", default="0.01"),
-    ] = None,
-    min_agreement: Annotated[
-        float | None, option(None, "--min-agreement", metavar="X", help="Share of top classes that match, as 0.99.")
-    ] = None,
     time_limit: Annotated[
         float | None, option(None, "--time-limit", metavar="SECONDS", help="Then keep the best so far.")
     ] = None,
@@ -52,12 +53,13 @@ def tune(
     component: Annotated[str | None, option(_EXPORT, "--component", metavar="NAME", help="As for export.")] = None,
     revision: Annotated[str | None, option(_EXPORT, "--revision", metavar="REF", help="As for export.")] = None,
     trust_remote_code: Annotated[bool, option(_EXPORT, "--trust-remote-code", help="As for export.")] = False,
+    budget: BudgetOptions,
     reading: ReadingOptions,
     shapes: ShapeOptions,
     target: TargetOptions,
     terminal: TerminalOptions,
 ) -> None:
-    """Find the fastest engine within an accuracy budget."""
+    """Find the fastest engine within an accuracy budget, which is --max-error 0.01 unless one is given."""
     start = time.monotonic()
     from modelgym_cli.tuning import run
 
@@ -75,8 +77,10 @@ def tune(
             data=data,
             data_options=reading,
             samples=samples,
-            max_error=max_error,
-            min_agreement=min_agreement,
+            max_error=budget.max_error,
+            min_cosine=budget.min_cosine,
+            min_agreement=budget.min_agreement,
+            ignore_output=budget.ignore_output,
             shapes=shapes,
             time_limit=time_limit,
             trial_timeout=trial_timeout,
@@ -114,6 +118,8 @@ def _table(result: "TuneResult") -> RenderableType:
             f"GPU ms for {result.batch}": views.number(candidate.latency_ms, ".3f"),
             "Error": views.number(candidate.error, ".1e"),
         }
+        if result.budget.min_cosine:
+            cells["Cosine"] = views.number(candidate.cosine, ".6f")
         if result.budget.min_agreement:
             cells["Agreement"] = views.number(candidate.agreement, ".1%")
         cells["Size"] = "-" if candidate.bytes is None else views.size_text(candidate.bytes)

@@ -10,6 +10,7 @@ from rich.text import Text
 
 from modelgym_cli.cli import views
 from modelgym_cli.cli.options import (
+    BudgetOptions,
     LoadingOptions,
     PrecisionOptions,
     ReadingOptions,
@@ -22,14 +23,6 @@ from modelgym_cli.errors import CheckFailedError
 
 if TYPE_CHECKING:
     from modelgym_cli.api.verify.results import Location, VerifyResult
-
-_BLAME_TEXTS = {
-    "inputs": "The model itself gives NaN on these inputs. Give valid ones with --data.",
-    "export": "The ONNX file does not compute what the PyTorch model does.",
-    "precision": "The precision loses too much. Try --calib-data or --keep-fp32 when building, or a wider type.",
-    "engine": "The engine does not compute what the model does.",
-    "onnx": "The two ONNX files do not compute the same thing.",
-}
 
 
 def verify(
@@ -66,6 +59,7 @@ def verify(
     ] = None,
     junit: Annotated[Path | None, option(None, "--junit", metavar="FILE.xml", help="Write a JUnit report.")] = None,
     report: Report = None,
+    budget: BudgetOptions,
     reading: ReadingOptions,
     precision_settings: PrecisionOptions,
     shapes: ShapeOptions,
@@ -97,6 +91,10 @@ def verify(
             device=engine_options.device,
             plugins=engine_options.plugins,
             allow_host_code=engine_options.allow_host_code,
+            max_error=budget.max_error,
+            min_cosine=budget.min_cosine,
+            min_agreement=budget.min_agreement,
+            ignore_output=budget.ignore_output,
         )
     terminal.show(result, render_verification)
     if not result.passed:
@@ -105,14 +103,15 @@ def verify(
 
 def render_verification(result: "VerifyResult") -> Iterator[RenderableType]:
     """Yield the verdict, a table of every output's error in every stage, and what to do about a failure."""
-    scope = f"{result.precision}, {views.counted(result.samples, 'sample')} in {views.counted(result.cases, 'run')}"
+    samples = views.counted(result.samples, f"{result.inputs} sample")
+    scope = f"{result.precision}, {samples} in {views.counted(result.cases, 'run')}"
     if result.passed:
         yield views.headline("Passed", f"({scope})")
     else:
         yield views.headline("FAILED", f"({scope})", "bold red")
     if not result.engine_ran:
         yield Text("No engine was run. This checked only the graph, on the CPU.", "yellow")
-    headings = ("Stage", "Output", "Max error", "Rel. L2", "Limit", "Cosine", "Top-1", "Result")
+    headings = ("Stage", "Output", "Judged as", "Max error", "Rel. L2", "Limit", "Cosine", "Agreement", "Result")
     yield ""
     yield views.table(headings, _output_rows(result))
     if remarks := list(_remarks(result)):
@@ -126,11 +125,12 @@ def _output_rows(result: "VerifyResult") -> Iterator[list[object]]:
             yield [
                 stage.name,
                 output.name,
+                output.kind,
                 views.number(output.max_abs_error, ".1e"),
                 views.number(output.relative_l2, ".1e"),
                 views.number(output.limit, ".1e"),
                 views.number(output.cosine, ".6f"),
-                views.number(output.top1_agreement, ".1%"),
+                views.number(output.agreement, ".1%"),
                 Text("ok", "green") if output.passed else Text("FAIL", "bold red"),
             ]
 
@@ -140,9 +140,8 @@ def _remarks(result: "VerifyResult") -> Iterator[str]:
         for output in stage.outputs:
             if output.problem:
                 yield f"{stage.name}, '{output.name}', {output.worst_case}: {output.problem}."
-    for cause in result.blame:
-        yield _BLAME_TEXTS[cause]
     yield from result.notes
+    yield from result.advice
     if result.location:
         yield from _location_remarks(result.location)
     if result.saved_to:

@@ -28,6 +28,8 @@ class CpuSession:
         # An arena keeps the memory of the largest run for good, and sessions here live side by side.
         options.enable_cpu_mem_arena = False
         options.enable_mem_pattern = False
+        # Reuse trusts the names of axes, and some files give one name to axes of different sizes.
+        options.enable_mem_reuse = False
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
         options.log_severity_level = _FATAL_ONLY
         self._session = _load(path, options, [_CPU])

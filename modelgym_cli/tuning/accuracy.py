@@ -1,14 +1,15 @@
-"""Measures how far an engine's outputs are from the source model's, on the user's data."""
+"""Measures how far an engine's outputs are from the source model's, on the user's data, as `verify` would."""
 
 import math
-import statistics
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
+from modelgym_cli.cpu.reference import Reference
 from modelgym_cli.errors import InputError
-from modelgym_cli.metrics.tensor_error import ErrorTally
-from modelgym_cli.tensors.feeds import Array, Feed, cast_feed
-from modelgym_cli.tensors.padding import without_padding
+from modelgym_cli.metrics.expected import Expected, OutputKind, Role, ignoring_padding
+from modelgym_cli.metrics.results import OutputResult
+from modelgym_cli.metrics.scorecard import Criteria, Scorecard
+from modelgym_cli.tensors.feeds import Feed, cast_feed
 from modelgym_cli.trt.runtime.engine import Engine
 
 
@@ -21,40 +22,62 @@ class Accuracy:
     relative_l2: float
     """The worst sample's error in the worst output."""
     agreement: float | None
-    """The share of top classes in the first output that are unchanged. None if that output has no classes."""
+    """The share of answers that are the source's, in the worst output. It is None if no output holds answers."""
     sample_errors: Sequence[float]
     """Each sample's error in the worst output."""
     ragged: bool
     """Whether the engine was run with `run_ragged`, and so should be timed that way."""
+    cosine: float | None = None
+    """The worst sample's cosine similarity in the worst output."""
 
 
-def measure_accuracy(engine: Engine, feeds: Sequence[Feed], references: Iterable[Feed], mask: str | None) -> Accuracy:
-    """Compare the engine's outputs for each feed with the reference's, leaving out what `mask` marks as padding."""
-    feeds = [cast_feed(feed, engine.inputs) for feed in feeds]
-    is_ragged = mask is not None and _can_run_ragged(engine, feeds[0], mask)
-    tallies: dict[str, ErrorTally] = {}
-    matches: list[bool] = []
-    for feed, expected in zip(feeds, references, strict=True):
-        actual = engine.run_ragged(feed, mask=mask) if is_ragged else engine.run(feed, poison_outputs=True)
-        if mask:
-            expected = _without_padding(expected, feed[mask])
-            actual = _without_padding(actual, feed[mask])
-        for name in expected:
-            tallies.setdefault(name, ErrorTally(name)).add("the data", expected[name], actual[name], _rows(feed))
-        first_output = next(iter(expected))
-        matches += _top_class_matches(expected[first_output], actual[first_output])
-    return _summarize(tallies.values(), matches, is_ragged=is_ragged)
+def measure_accuracy(
+    engine: Engine,
+    feeds: Sequence[Feed],
+    source_results: Iterable[Feed],
+    mask: str | None,
+    criteria: Criteria,
+    reference: Reference | None,
+) -> Accuracy:
+    """Compare the engine's outputs for each feed with the source's, leaving out what `mask` marks as padding."""
+    is_ragged = mask is not None and _can_run_ragged(engine, cast_feed(feeds[0], engine.inputs), mask)
+    scorecards: dict[str, Scorecard] = {}
+    for feed, results in zip(feeds, source_results, strict=True):
+        typed = cast_feed(feed, engine.inputs)
+        actual = engine.run_ragged(typed, mask=mask) if is_ragged else engine.run(typed, poison_outputs=True)
+        if reference:
+            expected = reference.settle(feed, reference.interpret(feed, results), actual)
+        else:
+            expected = _without_the_graph(feed, results, mask)
+        expected, actual = ignoring_padding(expected, actual)
+        for name in expected.outputs:
+            scorecards.setdefault(name, Scorecard(name, expected, criteria)).add("the data", expected, actual)
+    return _summarize(list(scorecards.values()), is_ragged=is_ragged)
 
 
-def _summarize(tallies: Iterable[ErrorTally], matches: Sequence[bool], *, is_ragged: bool) -> Accuracy:
+def _without_the_graph(feed: Feed, results: Feed, mask: str | None) -> Expected:
+    """Describe a result for a job that names no model. Its first output is taken to hold class scores."""
+    name, scores = next(iter(results.items()))
+    has_classes = scores.dtype.kind == "f" and scores.ndim in (2, 3) and scores.shape[-1] > 1
+    first_input = next(iter(feed.values()))
+    return Expected(
+        outputs=results,
+        roles={name: Role(kind=OutputKind.CLASSES)} if has_classes else {},
+        batch=len(first_input) if first_input.ndim else None,
+        mask=feed[mask] if mask else None,
+    )
+
+
+def _summarize(scorecards: Sequence[Scorecard], *, is_ragged: bool) -> Accuracy:
     # The budget is applied later, so no error is too large here.
-    results = [tally.judge(math.inf) for tally in tallies]
-    problems = [f"in '{result.name}', {result.problem}" for result in results if result.problem]
+    problems = [f"in '{card.name}', {found}" for card in scorecards if (found := card.judge_values(math.inf).problem)]
+    results: list[OutputResult] = [card.judge(math.inf) for card in scorecards]
     worst = max(results, key=lambda result: result.relative_l2 or 0)
     return Accuracy(
         problem=problems[0] if problems else None,
         relative_l2=worst.relative_l2 or 0,
-        agreement=statistics.fmean(matches) if matches else None,
+        agreement=min((result.agreement for result in results if result.agreement is not None), default=None),
+        cosine=min((result.cosine for result in results if result.cosine is not None), default=None),
         sample_errors=worst.sample_errors,
         ragged=is_ragged,
     )
@@ -67,24 +90,3 @@ def _can_run_ragged(engine: Engine, feed: Feed, mask: str) -> bool:
     except InputError:
         return False
     return True
-
-
-def _without_padding(outputs: Feed, mask: Array) -> Feed:
-    return {name: without_padding(array, mask) for name, array in outputs.items()}
-
-
-def _rows(feed: Feed) -> int | None:
-    first_input = next(iter(feed.values()))
-    return len(first_input) if first_input.ndim else None
-
-
-def _top_class_matches(expected: Array, actual: Array) -> list[bool]:
-    """Return, for each sample or real token, whether its top class is unchanged."""
-    has_classes = expected.ndim > 1 and expected.shape[-1] > 1
-    if not has_classes or expected.shape != actual.shape:
-        return []
-    is_same = expected.argmax(axis=-1) == actual.argmax(axis=-1)
-    # Padded positions were set to zero.
-    is_real = expected.any(axis=-1)
-    matches: list[bool] = is_same[is_real].tolist()
-    return matches

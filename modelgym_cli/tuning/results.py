@@ -1,55 +1,14 @@
 """What a search tried, and what it chose."""
 
-import math
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from enum import StrEnum
 from pathlib import Path
 from typing import Any
 
-from modelgym_cli.errors import InputError
+from modelgym_cli.settings.budget import Budget
 
 DEFAULT_MAX_ERROR = 0.01
-
-
-@dataclass(frozen=True)
-class Budget:
-    """How much accuracy an engine may lose. A limit that is None does not apply."""
-
-    max_error: float | None
-    """The limit on the worst sample's relative L2 error."""
-    min_agreement: float | None
-    """The share of samples or tokens whose top class in the first output must stay the same."""
-
-    def __post_init__(self) -> None:
-        if self.max_error is not None and not 0 < self.max_error < math.inf:
-            raise InputError(
-                f"--max-error is {self.max_error}.", f"Give a positive number, such as {DEFAULT_MAX_ERROR}."
-            )
-        if self.min_agreement is not None and not 0 < self.min_agreement <= 1:
-            raise InputError(f"--min-agreement is {self.min_agreement}.", "Give a share up to 1, such as 0.99.")
-
-    def __str__(self) -> str:
-        limits = []
-        if self.max_error is not None:
-            limits.append(f"error up to {self.max_error:g}")
-        if self.min_agreement is not None:
-            limits.append(f"agreement of {self.min_agreement:.1%}")
-        return " and ".join(limits)
-
-    def miss(self, error: float, agreement: float | None) -> str | None:
-        """Return how an engine misses the budget, or None if it is within it.
-
-        Args:
-            error: The worst sample's relative L2 error.
-            agreement: The share of unchanged top classes. None counts as 0.
-        """
-        if self.max_error is not None and error > self.max_error:
-            return f"its error of {error:.2g} is over {self.max_error:g}"
-        agreement = agreement or 0
-        if self.min_agreement is not None and agreement < self.min_agreement:
-            return f"it agrees on {agreement:.1%}, under {self.min_agreement:.1%}"
-        return None
 
 
 class CandidateStatus(StrEnum):
@@ -89,6 +48,8 @@ class Candidate:
     """Each sample's relative L2 error in the worst output."""
     resumed: bool = False
     """Whether its engine was there from an earlier run."""
+    cosine: float | None = None
+    """The worst sample's cosine similarity."""
 
     def lose(self, status: CandidateStatus, reason: str) -> None:
         """Take the candidate out of the search.

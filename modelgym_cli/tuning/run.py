@@ -10,6 +10,7 @@ from modelgym_cli.files.inputs import StrPath, sha256_of
 from modelgym_cli.files.outputs import check_outputs, folder_lock
 from modelgym_cli.formats.manifest import manifest_path
 from modelgym_cli.graph.source import Source
+from modelgym_cli.settings.budget import Budget
 from modelgym_cli.settings.build import BuildSpec
 from modelgym_cli.settings.data import DataOptions, DataSource, data_files
 from modelgym_cli.settings.export import ExportSettings
@@ -20,7 +21,7 @@ from modelgym_cli.trt.sdk import load_sdk
 from modelgym_cli.tuning.exporting import export_once
 from modelgym_cli.tuning.pins import choose_pins
 from modelgym_cli.tuning.report import write_tune_report
-from modelgym_cli.tuning.results import DEFAULT_MAX_ERROR, Budget, TuneResult
+from modelgym_cli.tuning.results import DEFAULT_MAX_ERROR, TuneResult
 from modelgym_cli.tuning.schedule import Schedule, builds_at_once, deadline_after
 from modelgym_cli.tuning.search import Search
 from modelgym_cli.tuning.workload import split_samples
@@ -46,6 +47,8 @@ def tune(
     sdk: str | None = None,
     device: int = 0,
     export_settings: ExportSettings | None = None,
+    min_cosine: float | None = None,
+    ignore_output: Sequence[str] = (),
 ) -> TuneResult:
     """Find the fastest engine within an accuracy budget, and write it with its manifest.
 
@@ -58,8 +61,8 @@ def tune(
             and only float precisions are tried.
         data_options: How text and images in `data` are read.
         samples: The most samples to read.
-        max_error: The limit on the worst sample's relative L2 error. It is 0.01 if neither limit is given.
-        min_agreement: The share of samples or tokens whose top class in the first output must stay the same.
+        max_error: The limit on the worst sample's relative L2 error. It is 0.01 if no limit is given.
+        min_agreement: The share of answers, such as top classes or matched boxes, that must be the source's.
         shapes: The input shapes that the engine must accept.
         time_limit: The seconds after which the best candidate so far is kept.
         trial_timeout: The seconds after which one step counts as hung.
@@ -70,10 +73,14 @@ def tune(
         sdk: 'tensorrt', 'rtx' or 'auto'. None leaves the choice to MGYM_SDK.
         device: The index of the GPU.
         export_settings: How a model that is not an ONNX file is exported.
+        min_cosine: The limit on the worst sample's cosine similarity.
+        ignore_output: Globs over the names of outputs that are not to be judged.
     """
     _check_limits(samples, time_limit, trial_timeout)
     deadline = deadline_after(time_limit)
-    budget = _budget(max_error, min_agreement)
+    if max_error is None and min_agreement is None and min_cosine is None:
+        max_error = DEFAULT_MAX_ERROR
+    budget = Budget(max_error, min_agreement, min_cosine, ignore_output)
     export_settings = export_settings or ExportSettings()
     paths = _choose_paths(model, output, work_dir)
     _check_export_arguments(paths, export_settings, export_flags)
@@ -87,6 +94,7 @@ def tune(
         if paths.needs_export:
             export_once(schedule, str(model), paths.onnx, export_settings, export_flags)
         source = Source.open(paths.onnx)
+        budget.judged_outputs([spec.name for spec in source.signature.outputs])
         profile = resolve_profiles(source.signature, base.shapes)[0]
         workload = split_samples(source, profile, data, data_options or DataOptions(), samples)
         facts = [sha256_of(source.files), workload.digest, base.to_json()["shapes"], machine, __version__]
@@ -128,12 +136,6 @@ def _check_limits(samples: int, time_limit: float | None, trial_timeout: float) 
     are_times_positive = trial_timeout > 0 and (time_limit is None or time_limit > 0)
     if samples < 2 or not are_times_positive:
         raise InputError("--samples must be 2 or more, and each time above 0.", "Change the value.")
-
-
-def _budget(max_error: float | None, min_agreement: float | None) -> Budget:
-    if max_error is None and min_agreement is None:
-        return Budget(DEFAULT_MAX_ERROR, None)
-    return Budget(max_error, min_agreement)
 
 
 @dataclass(frozen=True, kw_only=True)

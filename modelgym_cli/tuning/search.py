@@ -7,11 +7,12 @@ from pathlib import Path
 
 from modelgym_cli.jobs.job import Job, Outcome
 from modelgym_cli.jobs.runner import OUT_OF_TIME
+from modelgym_cli.settings.budget import Budget
 from modelgym_cli.settings.build import BuildSpec
 from modelgym_cli.tuning import candidates
 from modelgym_cli.tuning.accuracy import Accuracy
 from modelgym_cli.tuning.candidates import FP16, FP16_MEASURED, FP32, Pin
-from modelgym_cli.tuning.results import Budget, Candidate, CandidateStatus
+from modelgym_cli.tuning.results import Candidate, CandidateStatus
 from modelgym_cli.tuning.schedule import Schedule
 from modelgym_cli.tuning.workload import Workload, save_feeds
 from modelgym_cli.tuning.workspace import Workspace
@@ -77,7 +78,12 @@ class Search:
         workspace = self.workspace
         save_feeds(workspace.calibration, workload.calibration)
         save_feeds(workspace.checked, workload.checked)
-        arguments = {"model": str(self.model), "inputs": str(workspace.checked), "outputs": str(workspace.expected)}
+        arguments = {
+            "model": str(self.model),
+            "inputs": str(workspace.checked),
+            "outputs": str(workspace.expected),
+            "with_shapes": True,
+        }
         job = Job(step="reference", arguments=arguments, makes=workspace.expected, is_retried=True)
         self.schedule.run_required("Running the model on the CPU", job, doing="running the model on the CPU")
 
@@ -97,7 +103,7 @@ class Search:
         """Return sets of globs that, kept in fp32, should bring fp16 within the budget."""
         target = self.budget.max_error
         if target is None:
-            # Agreement gives no error to aim for, so aim well under what fp16 has.
+            # Agreement and cosine give no error to aim for, so aim well under what fp16 has.
             target = (self.trials[FP16].candidate.error or math.inf) / 2
         arguments = {"model": str(self.model), "inputs": str(self.workspace.calibration), "max_error": min(target, 1)}
         job = Job(step="sensitivity", arguments=arguments, depends_on=self.workspace.stamp)
@@ -150,13 +156,21 @@ class Search:
 
     def _check_job(self, trial: Trial) -> Job:
         inputs, outputs = str(self.workspace.checked), str(self.workspace.expected)
-        return self._engine_job("check", trial, inputs=inputs, outputs=outputs, mask=self.mask)
+        return self._engine_job(
+            "check",
+            trial,
+            inputs=inputs,
+            outputs=outputs,
+            mask=self.mask,
+            model=str(self.model),
+            budget=asdict(self.budget),
+        )
 
     def _time_job(self, trial: Trial) -> Job:
         mask = self.mask if trial.is_ragged else None
         return self._engine_job("time", trial, inputs=str(self.workspace.checked), mask=mask)
 
-    def _engine_job(self, step: str, trial: Trial, **arguments: str | None) -> Job:
+    def _engine_job(self, step: str, trial: Trial, **arguments: object) -> Job:
         engine = str(self.workspace.engine_for(trial.spec))
         return Job(step=step, arguments={"engine": engine, **arguments, "loading": asdict(trial.spec.engine_options)})
 
@@ -168,8 +182,9 @@ class Search:
             return
         candidate.error = accuracy.relative_l2
         candidate.agreement = accuracy.agreement
+        candidate.cosine = accuracy.cosine
         candidate.sample_errors = tuple(accuracy.sample_errors)
-        if miss := self.budget.miss(accuracy.relative_l2, accuracy.agreement):
+        if miss := self.budget.miss(accuracy.relative_l2, accuracy.agreement, accuracy.cosine):
             candidate.lose(CandidateStatus.INACCURATE, miss)
 
     def _pending(self) -> list[Trial]:
@@ -193,7 +208,7 @@ class Search:
     def _verify(self, trial: Trial) -> None:
         """Mark the trial as lost if it fails `verify`. The data has only some shapes, and that tries the rest."""
         candidate = trial.candidate
-        job = self._engine_job("verify", trial, model=str(self.model))
+        job = self._engine_job("verify", trial, model=str(self.model), ignore_output=self.budget.ignore_output)
         (outcome,) = self.schedule.run(f"Verifying {candidate.name}", [job])
         if outcome.failure == OUT_OF_TIME:
             self.notes.append("The time limit came before mgym verify had run on the winner. Run it yourself.")

@@ -21,6 +21,7 @@ from modelgym_cli.errors import ToolError
 from modelgym_cli.jobs.job import Outcome
 from modelgym_cli.jobs.process import die_with_parent
 from modelgym_cli.jobs.worker import Step, serve
+from modelgym_cli.settings.budget import Budget
 from modelgym_cli.settings.build import BuildSpec
 from modelgym_cli.settings.engine import EngineOptions
 from modelgym_cli.settings.export import ExportSettings
@@ -39,14 +40,19 @@ def export(model: str, output: str, settings: Mapping[str, Any]) -> dict[str, An
     return OnnxExporter.from_huggingface(model, output_path=output, **vars(ExportSettings(**settings))).to_json()
 
 
-def reference(model: str, inputs: str, outputs: str) -> dict[str, Any]:
-    """Run the model on the CPU for each batch in the folder `inputs`, and save the results in the folder `outputs`."""
+def reference(model: str, inputs: str, outputs: str, with_shapes: bool = False) -> dict[str, Any]:
+    """Run the model on the CPU for each batch in the folder `inputs`, and save the results in the folder `outputs`.
+
+    `with_shapes` also saves the inner shapes that `check` needs when it is given the model.
+    """
     from modelgym_cli.cpu.model import CpuModel
+    from modelgym_cli.cpu.reference import Reference
     from modelgym_cli.graph.source import Source
     from modelgym_cli.tuning.workload import load_feeds, save_feeds
 
-    exact = CpuModel.exact(Source.open(model).model)
-    save_feeds(Path(outputs), map(exact.run, load_feeds(Path(inputs))))
+    source = Source.open(model)
+    session = Reference(source, noise=0).session if with_shapes else CpuModel.exact(source.model)
+    save_feeds(Path(outputs), map(session.run, load_feeds(Path(inputs))))
     return {}
 
 
@@ -66,15 +72,35 @@ def build(model: str, engine: str, spec: Mapping[str, Any]) -> dict[str, Any]:
     return build_engine(BuildSpec.from_json(spec), model, engine).to_json()
 
 
-def check(engine: str, inputs: str, outputs: str, mask: str | None, loading: Mapping[str, Any]) -> dict[str, Any]:
-    """Measure an engine's error against the results of `reference`. `mask` names the padding mask, if any."""
+def check(
+    engine: str,
+    inputs: str,
+    outputs: str,
+    mask: str | None,
+    loading: Mapping[str, Any],
+    model: str | None = None,
+    budget: Mapping[str, Any] | None = None,
+) -> dict[str, Any]:
+    """Measure an engine's error against the results of `reference`. `mask` names the padding mask, if any.
+
+    With `model`, each output is judged by what it holds. `budget` has the fields of `Budget`.
+    """
+    from modelgym_cli.cpu.reference import Reference
+    from modelgym_cli.formats.manifest import read_manifest
+    from modelgym_cli.graph.source import Source
+    from modelgym_cli.metrics.scorecard import Criteria
+    from modelgym_cli.metrics.tolerances import tolerances_for
     from modelgym_cli.tuning.accuracy import measure_accuracy
     from modelgym_cli.tuning.timing import compile_timed_shapes
     from modelgym_cli.tuning.workload import load_feeds
 
+    manifest = read_manifest(Path(engine))
+    tolerances = tolerances_for(manifest.precision.effective if manifest else "fp16", tf32=True)
+    criteria = Criteria(tolerances=tolerances, budget=Budget(**budget or {}))
+    source = Reference(Source.open(model), tolerances.noise, criteria.budget) if model else None
     with _open(engine, loading) as loaded:
         feeds = list(load_feeds(Path(inputs)))
-        accuracy = measure_accuracy(loaded, feeds, load_feeds(Path(outputs)), mask)
+        accuracy = measure_accuracy(loaded, feeds, load_feeds(Path(outputs)), mask, criteria, source)
         # Checks run side by side. Compiling here lets timing have the GPU to itself only briefly.
         compile_timed_shapes(loaded, feeds[0])
     return vars(accuracy)
@@ -90,11 +116,11 @@ def time(engine: str, inputs: str, mask: str | None, loading: Mapping[str, Any])
         return {"latency_ms": measure_latency(loaded, feeds, mask), "throughput": measure_throughput(loaded, feeds[0])}
 
 
-def verify(model: str, engine: str, loading: Mapping[str, Any]) -> dict[str, Any]:
+def verify(model: str, engine: str, loading: Mapping[str, Any], ignore_output: Sequence[str] = ()) -> dict[str, Any]:
     """Verify an engine over its whole profile. The result's `passed` says whether it is right."""
     from modelgym_cli.api.verify import run
 
-    return run.verify(model, engine, **vars(EngineOptions(**loading))).to_json()
+    return run.verify(model, engine, ignore_output=ignore_output, **vars(EngineOptions(**loading))).to_json()
 
 
 def command(words: Sequence[str]) -> Outcome:

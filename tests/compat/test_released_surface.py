@@ -19,6 +19,9 @@ RELEASED = json.loads((FIXTURES / "released_0_1.json").read_text())
 
 def assert_accepts_released_calls(now, then):
     """Released parameters keep their names, defaults and positions, and any new one has a default."""
+    then = [parameter.replace("=0.1.0", f"={modelgym_cli.__version__}") for parameter in then]
+    # A parameter that was required may gain a default.
+    now = [name if (name := parameter.partition("=")[0]) in then else parameter for parameter in now]
     positional_then = [parameter for parameter in then if not parameter.startswith("*")]
     positional_now = [parameter for parameter in now if not parameter.startswith("*")]
     assert positional_now[: len(positional_then)] == positional_then

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import onnx
+import onnx_ir
 from onnx_ir import DataType
 
 from modelgym_cli import ShapeSettings, verify
@@ -18,12 +19,12 @@ from modelgym_cli.graph.precision.cast import apply_types
 from modelgym_cli.graph.repair.normalize import normalize
 from modelgym_cli.graph.source import Source
 from modelgym_cli.tensors.profiles import resolve_profiles
-from tests.support import graphs
+from tests.support import graphs, heads
 from tests.support.graphs import f32, i64, write
 
 
 class Planted:
-    """An engine that is exactly right, except for `fault(run, feed)`."""
+    """An engine that is exactly right, except for `fault(run, feed)` in its first output."""
 
     def __init__(self, path, fault=lambda run, feed: run(feed), model=None):
         source = Source.open(path)
@@ -33,7 +34,8 @@ class Planted:
 
     def run(self, inputs, *, poison_outputs=False):
         name = self.outputs[0].name
-        return {name: self._fault(lambda feed: self._model.run(feed)[name], dict(inputs))}
+        others = self._model.run(inputs) if self.outputs[1:] else {}
+        return others | {name: self._fault(lambda feed: self._model.run(feed)[name], dict(inputs))}
 
 
 def counter(path):
@@ -115,6 +117,47 @@ def pooled_encoder(path):
     return path
 
 
+def noisy(size):
+    """Adds the same noise on every run, as a coarser rounding would."""
+    return output(lambda y: y + f32(size) * np.sin(y * f32(1e4)))
+
+
+def rounded_to(step):
+    return output(lambda y: np.round(y / f32(step)) * f32(step))
+
+
+def moved_by_their_width(boxes):
+    """Move boxes that have their four coordinates on the last axis."""
+    moved = boxes.copy()
+    moved[..., 0] += 1.1 * boxes[..., 2]
+    return moved
+
+
+def runner_up_wins(scores):
+    """Raise the second score just over the first wherever a change of 2.5% of the row's norm allows."""
+    second, first = np.argsort(scores, axis=1)[:, -2:].T
+    rows = np.arange(len(scores))
+    step = (scores[rows, first] - scores[rows, second]) * f32(0.51)
+    step *= step * np.sqrt(2) < 0.019 * np.linalg.norm(scores, axis=1)
+    changed = scores.copy()
+    changed[rows, first] -= step
+    changed[rows, second] += step
+    return changed
+
+
+def changed_constant(name, change):
+    """Return a wrong graph, in which one initializer is another."""
+
+    def with_a_changed_constant(path):
+        model = Source.open(path).model
+        normalize(model)
+        value = model.graph.initializers[name]
+        value.const_value = onnx_ir.tensor(np.asarray(change(value.const_value.numpy())))
+        return model
+
+    return with_a_changed_constant
+
+
 MLP, TEXT, IMAGE = graphs.mlp, graphs.encoder, graphs.convnet
 # Each is a model and a fault, or a model and a wrong graph to run in its place.
 FAULTS = {
@@ -150,6 +193,37 @@ FAULTS = {
     "an overflow with a finite result": (norm, with_all_in_fp16),
     "a wrong calibration scale": (MLP, with_a_wrong_scale),
     "other weights": (MLP, with_other_weights),
+    "every detection score is 0": (heads.yolo, lambda: output(put(np.s_[:, 4:], 0))),
+    "scores quantized with the boxes": (heads.yolo_in_rows, lambda: rounded_to(640 / 127)),
+    "scores a tenth too low": (heads.yolo, lambda: output(put(np.s_[:, 4:], lambda v: v * f32(0.9)))),
+    "detection classes off by one": (heads.yolo, lambda: output(put(np.s_[:, 4:], lambda v: np.roll(v, 1, axis=1)))),
+    "boxes moved by their width": (heads.yolo_in_rows, lambda: output(moved_by_their_width)),
+    "boxes moved by 2 pixels": (heads.yolo, lambda: output(put(np.s_[:, 0], lambda v: v + 2))),
+    "boxes half as wide": (heads.yolo, lambda: output(put(np.s_[:, 2], lambda v: v / 2))),
+    "DETR's boxes moved by 1%": (heads.detr, lambda: output(put(np.s_[..., 0], lambda v: v + f32(0.008)))),
+    "boxes parted from their labels": (heads.top_k_detector, lambda: output(lambda y: np.roll(y, 1, axis=1))),
+    "classes change under an offset": (heads.offset_logits, lambda: noisy(0.9)),
+    "noise under an inner offset": (heads.offset_before_relu, lambda: noisy(0.2)),
+    "other weights beside a filler": (heads.masked_logits, changed_constant("w_last", lambda w: w[::-1])),
+    "a filler dropped": (heads.masked_logits, changed_constant("filler", lambda _: f32(-9000))),
+    "the runner-up class wins": (heads.classifier, lambda: output(runner_up_wins)),
+    "a softmax too sharp": (heads.probabilities, changed_constant("w_last", lambda w: w * f32(1.1))),
+    "the small target is 0": (heads.regression, lambda: output(put(np.s_[:, 2], 0))),
+    "an embedding turned": (heads.embedder, lambda: noisy(0.005)),
+    "an embedding not normalized": (heads.embedder, lambda: output(lambda y: y * f32(1.1))),
+    "reranker scores rounded": (heads.reranker, lambda: rounded_to(0.25)),
+    "a wrong label table": (heads.labeller, changed_constant("ids", lambda ids: ids[[1, 0, *range(2, 10)]])),
+    "the best picked row missing": (heads.picked_rows, lambda: output(put(np.s_[:, 0], lambda v: -v))),
+    "a picked row repeated": (heads.picked_rows, lambda: output(lambda y: y[:, [1, *range(1, 50)]])),
+    "outputs swapped after a top-2": (heads.two_experts, lambda: output(lambda y: y[:, ::-1])),
+    "a threshold of 0.56 for 0.5": (heads.threshold_mask, changed_constant("half", lambda _: f32(0.56))),
+    "one mask pixel in 64 cleared": (heads.threshold_mask, lambda: output(put(np.s_[..., 0, 0], False))),
+    "weak scores kept": (heads.thresholded_scores, changed_constant("half", lambda _: f32(0.4))),
+    "an image scaled to 240": (heads.uint8_image, changed_constant("top", lambda _: f32(240))),
+    "a haze on an empty map": (heads.empty_map, lambda: output(lambda y: y + f32(0.03))),
+    "a sparse map cleared": (heads.sparse_map, lambda: output(np.zeros_like)),
+    "a label map transposed": (heads.segmenter, lambda: output(lambda y: y.swapaxes(1, 2))),
+    "kept rows cut short": (heads.kept_rows, lambda: output(lambda y: y[: len(y) * 3 // 4])),
 }
 
 

@@ -29,6 +29,7 @@ TESTS = [
     "tests/trt/runtime/test_plan.py",
     "tests/trt/test_build_and_verify.py",
     "tests/settings/test_builder.py",
+    "tests/api/verify/test_advice.py::test_a_stale_engine_that_fails_is_to_be_built_again",
     "tests/api/bench/test_backends.py",
     "tests/api/inspect/test_engines.py",
 ]

@@ -7,12 +7,14 @@ from typing import Any
 
 from modelgym_cli.api.build.plan import build_plan
 from modelgym_cli.api.build.results import BuildResult
-from modelgym_cli.api.build.run import build_engine
+from modelgym_cli.api.build.run import PostBuildCheck, build_engine
 from modelgym_cli.errors import InputError, choices_hint
 from modelgym_cli.files.inputs import StrPath
 from modelgym_cli.graph.source import Source
+from modelgym_cli.settings.budget import Budget
 from modelgym_cli.settings.build import BuildSpec
 from modelgym_cli.settings.builder import BuilderSettings
+from modelgym_cli.settings.data import DataSource
 from modelgym_cli.settings.precision import Precision, PrecisionSettings
 from modelgym_cli.settings.shapes import ShapeProfile, ShapeSettings
 
@@ -93,6 +95,9 @@ class TensorRTBuilder:
         verify: bool = False,
         delete_onnx: bool = False,
         skip_unchanged: bool = False,
+        verify_data: DataSource | None = None,
+        no_engine: bool = False,
+        budget: Budget | None = None,
     ) -> BuildResult:
         """Write the engine, and its manifest beside it.
 
@@ -103,13 +108,19 @@ class TensorRTBuilder:
             verify: Run `verify` on the engine, and put its result in the build's.
             delete_onnx: Delete the model once the engine is written and, with `verify`, has passed.
             skip_unchanged: Keep an existing engine that was built from the same inputs.
+            verify_data: Real samples for `verify`, in place of generated inputs.
+            no_engine: Let `verify` check only the rewritten graph, which needs no GPU.
+            budget: Limits for `verify`, in place of its defaults.
         """
+        check = PostBuildCheck(data=verify_data, no_engine=no_engine, budget=budget or Budget())
+        if not verify and (flags := check.given_flags()):
+            raise InputError(f"{flags[0]} has no use without --verify.", "Add --verify, or drop the flag.")
         return build_engine(
             self.spec,
             onnx_path,
             engine_path,
             save_onnx=Path(save_onnx) if save_onnx else None,
-            verify=verify,
+            check=check if verify else None,
             delete_onnx=delete_onnx,
             skip_unchanged=skip_unchanged,
             logger=self.logger,

@@ -2,7 +2,7 @@
 
 import logging
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -18,9 +18,30 @@ from modelgym_cli.files.outputs import check_outputs
 from modelgym_cli.formats.manifest import Manifest, manifest_path, read_manifest, save_engine
 from modelgym_cli.graph.io.loading import load_model
 from modelgym_cli.graph.source import Source
+from modelgym_cli.settings.budget import Budget
 from modelgym_cli.settings.build import BuildSpec
+from modelgym_cli.settings.data import DataSource, data_files
+from modelgym_cli.trt.runtime.plan import HostCodeError
 
 _log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, kw_only=True)
+class PostBuildCheck:
+    """How `--verify` checks the engine once it is built."""
+
+    data: DataSource | None = None
+    no_engine: bool = False
+    budget: Budget = field(default_factory=Budget)
+
+    def given_flags(self) -> list[str]:
+        """Return the names of the flags that differ from their defaults."""
+        flags = [flag.partition("=")[0] for flag in self.budget.to_flags()]
+        if self.data is not None:
+            flags.append("--verify-data")
+        if self.no_engine:
+            flags.append("--no-engine")
+        return flags
 
 
 def build_engine(
@@ -29,7 +50,7 @@ def build_engine(
     engine_path: StrPath | None = None,
     *,
     save_onnx: Path | None = None,
-    verify: bool = False,
+    check: PostBuildCheck | None = None,
     delete_onnx: bool = False,
     skip_unchanged: bool = False,
     logger: Any = None,
@@ -37,7 +58,9 @@ def build_engine(
     """Build an engine to `spec`, and save it with its manifest. `TensorRTBuilder.build` documents the arguments."""
     source = Source.open(onnx_path)
     engine = Path(onnx_path).with_suffix(".engine") if engine_path is None else Path(engine_path)
-    _check_outputs(spec, source, engine, save_onnx)
+    _check_outputs(spec, source, engine, save_onnx, data_files(check.data) if check else [])
+    if check:
+        _refuse_unusable_check(check, source, delete_onnx)
     source_hash = sha256_of(source.files)
     fingerprint = fingerprint_of(spec, source, source_hash)
 
@@ -50,14 +73,14 @@ def build_engine(
         # The plan is as large as the weights, and verifying loads it again.
         del plan
 
-    verification = _verify(spec, Path(onnx_path), engine) if verify else None
+    verification = _verify(spec, check, Path(onnx_path), engine, is_own_plan=not skipped) if check else None
     deleted: tuple[Path, ...] = ()
     if delete_onnx and (verification is None or verification.passed):
         deleted = _delete_model(source)
     return BuildResult(engine, manifest, verification, deleted, skipped)
 
 
-def _check_outputs(spec: BuildSpec, source: Source, engine: Path, save_onnx: Path | None) -> None:
+def _check_outputs(spec: BuildSpec, source: Source, engine: Path, save_onnx: Path | None, samples: list[Path]) -> None:
     is_another_model = engine.suffix.lower() == ".onnx" and engine.is_file() and not engine.samefile(source.files[0])
     if is_another_model:
         raise InputError(f"The engine would replace the model {engine}.", "Give -o a name such as model.engine.")
@@ -66,7 +89,7 @@ def _check_outputs(spec: BuildSpec, source: Source, engine: Path, save_onnx: Pat
         outputs.append(save_onnx)
     if spec.builder.timing_cache:
         outputs.append(Path(spec.builder.timing_cache))
-    check_outputs(outputs, [*source.files, *spec.precision.files, *map(Path, spec.builder.plugin)])
+    check_outputs(outputs, [*source.files, *samples, *spec.precision.files, *map(Path, spec.builder.plugin)])
 
 
 def _manifest_if_unchanged(engine: Path, fingerprint: str | None, save_onnx: Path | None) -> Manifest | None:
@@ -80,15 +103,39 @@ def _manifest_if_unchanged(engine: Path, fingerprint: str | None, save_onnx: Pat
     return None
 
 
-def _verify(spec: BuildSpec, model: Path, engine: Path) -> VerifyResult:
-    # Host code in the plan is safe here, since this process has just made it.
-    options = replace(spec.engine_options, allow_host_code=True)
+def _refuse_unusable_check(check: PostBuildCheck, source: Source, delete_onnx: bool) -> None:
+    """Refuse now what `verify` would refuse only after the build."""
+    check.budget.judged_outputs([spec.name for spec in source.signature.outputs])
+    if (files := data_files(check.data)) and not files[0].exists():
+        raise InputError(f"The data {files[0]} does not exist.", "Check the path given to --verify-data.")
+    if delete_onnx and check.no_engine:
+        raise InputError(
+            "--delete-onnx would remove the model before its engine has ever been run against it.",
+            "Drop --no-engine or --delete-onnx.",
+        )
+
+
+def _verify(spec: BuildSpec, check: PostBuildCheck, model: Path, engine: Path, is_own_plan: bool) -> VerifyResult:
+    request = VerifyRequest(
+        model=model,
+        engine=engine,
+        no_engine=check.no_engine,
+        budget=check.budget,
+        data=check.data,
+        data_options=spec.precision.data_options,
+        # Host code is safe only in a plan that this process has just made. Anyone may have written a skipped one.
+        engine_options=replace(spec.engine_options, allow_host_code=is_own_plan),
+    )
     try:
-        return run_check(VerifyRequest(model=model, engine=engine, engine_options=options))
+        return run_check(request)
     except MgymError as error:
         hint = error.hint
         if isinstance(error, UnavailableError):
-            hint = f"Where it can run: mgym verify {model} {engine}"
+            hint = f"Where it can run: mgym verify {model} {engine}. To check only the graph here, add --no-engine."
+        elif isinstance(error, HostCodeError):
+            hint = (
+                f"Build it without --skip-unchanged, or if you trust it: mgym verify {model} {engine} --allow-host-code"
+            )
         raise type(error)(f"{engine} is written, but not verified. {error.message}", hint) from error
 
 

@@ -6,8 +6,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from modelgym_cli.api.verify.input_ranges import calibrated_ranges, fit_to_ranges
 from modelgym_cli.api.verify.request import VerifyRequest
 from modelgym_cli.data.synthetic import generate
+from modelgym_cli.formats.rewrite_report import Measurements
+from modelgym_cli.graph.randomness import random_nodes
 from modelgym_cli.graph.source import Source
 from modelgym_cli.settings.data import data_files
 from modelgym_cli.settings.shapes import Shape
@@ -15,7 +18,7 @@ from modelgym_cli.tensors.axes import AxisRole, axis_roles
 from modelgym_cli.tensors.batching import batch_size, engine_batch, shapes_at
 from modelgym_cli.tensors.feeds import Feed, profile_shapes, shapes_of
 from modelgym_cli.tensors.profiles import Profile, axis_ranges, best_profile
-from modelgym_cli.tensors.signature import Signature
+from modelgym_cli.tensors.signature import Signature, ValueRange
 
 # A fixed shape gives only one case, which is too few samples to know an output's usual size.
 _DEFAULT_SAMPLES = 8
@@ -44,11 +47,30 @@ class _PlannedCase:
 class Cases:
     """The cases of one check. They are made one at a time, so that memory does not grow with their number."""
 
-    def __init__(self, request: VerifyRequest, source: Source, profiles: Sequence[Profile]) -> None:
+    def __init__(
+        self, request: VerifyRequest, source: Source, profiles: Sequence[Profile], measurements: Measurements | None
+    ) -> None:
         self._request = request
-        self._source = source
+        self._signature = source.signature
         self._profiles = profiles
-        self._planned = _plan(source.signature, profiles, request.samples) if request.data is None else []
+        self._planned: list[_PlannedCase] = []
+        self._reader = None
+        self.ranges: dict[str, ValueRange] = {}
+        """The ranges that generated inputs are fitted to, because the graph was calibrated for them."""
+        if request.data is not None:
+            self._reader = source.reader(request.data_options, profiles[0], engine_batch(source.signature, profiles[0]))
+            return
+        self._planned = _plan(source.signature, profiles, request.samples)
+        if random_nodes(source.model):
+            # A case that only one side ran would put their random numbers out of step.
+            self._planned = [case for case in self._planned if not case.optional]
+        if measurements is not None:
+            self.ranges = calibrated_ranges(source, measurements, self._generate(0))
+
+    @property
+    def truncated(self) -> int:
+        """The number of texts that were cut to fit."""
+        return self._reader.truncated if self._reader else 0
 
     @property
     def count(self) -> int | None:
@@ -61,17 +83,19 @@ class Cases:
         return self._request.data is None or bool(data_files(self._request.data))
 
     def __iter__(self) -> Iterator[Case]:
-        request, signature = self._request, self._source.signature
+        request, signature = self._request, self._signature
         for index, planned in enumerate(self._planned):
-            feed = generate(signature, planned.shapes, np.random.default_rng([request.seed, index]))
-            yield _case(signature, planned.name, feed, planned.optional)
-        if request.data is not None:
-            general = self._profiles[0]
-            reader = self._source.reader(request.data_options, general, engine_batch(signature, general))
-            for number, feed in enumerate(reader.read(request.data, request.samples), start=1):
+            yield _case(signature, planned.name, self._generate(index), planned.optional)
+        if self._reader and request.data is not None:
+            feeds = self._reader.read(request.data, request.samples, warn_truncated=False)
+            for number, feed in enumerate(feeds, start=1):
                 # This refuses data that no profile takes.
                 best_profile(self._profiles, profile_shapes(feed, signature.inputs))
                 yield _case(signature, f"data batch {number}", feed, optional=False)
+
+    def _generate(self, index: int) -> Feed:
+        rng = np.random.default_rng([self._request.seed, index])
+        return fit_to_ranges(generate(self._signature, self._planned[index].shapes, rng), self.ranges)
 
 
 def _case(signature: Signature, name: str, feed: Feed, optional: bool) -> Case:
@@ -97,8 +121,10 @@ def _plan(signature: Signature, profiles: Sequence[Profile], samples: int | None
     opt_shapes = planned[0].shapes
     samples_so_far = sum(batch_size(signature, case.shapes) or 1 for case in planned)
     missing = (samples or _DEFAULT_SAMPLES) - samples_so_far
-    for number in range(math.ceil(missing / (batch_size(signature, opt_shapes) or 1))):
-        planned.append(_PlannedCase(name=f"opt #{number + 2}", shapes=opt_shapes))
+    more = math.ceil(missing / (batch_size(signature, opt_shapes) or 1))
+    # The first case at the opt shape is planned already.
+    for number in range(2, 2 + more):
+        planned.append(_PlannedCase(name=f"opt #{number}", shapes=opt_shapes))
     return planned
 
 
@@ -120,6 +146,7 @@ def _sizes_within(signature: Signature, profile: Profile, batch: int, odd: bool)
         if roles[axis] == AxisRole.BATCH:
             wanted = batch
         elif odd:
+            # Far from opt and not a multiple of any tile, so that kernels have a remainder to handle.
             wanted = (allowed.opt * 3 // 5) | 1
         else:
             wanted = allowed.opt

@@ -1,23 +1,27 @@
-"""One check from start to end."""
+"""The outline of one check. `verify` and `build --verify` both run it."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 
+from modelgym_cli.api.verify.advice import advice_for
 from modelgym_cli.api.verify.artifacts import save_failure
 from modelgym_cli.api.verify.cases import Case, Cases
 from modelgym_cli.api.verify.comparison import Comparison
 from modelgym_cli.api.verify.expectation import Expectation, expectation_for
 from modelgym_cli.api.verify.locate import Failure, Locator, run_as_engine, simulate
 from modelgym_cli.api.verify.request import VerifyRequest
-from modelgym_cli.api.verify.results import Blame, Location, StageName, VerifyResult
+from modelgym_cli.api.verify.results import Blame, Location, StageName, StageResult, VerifyResult
 from modelgym_cli.api.verify.stages import judge_stages
-from modelgym_cli.api.verify.tolerances import tolerances_for
-from modelgym_cli.api.verify.under_test import ModelUnderTest, manifest_of, open_under_test
-from modelgym_cli.errors import require
+from modelgym_cli.api.verify.under_test import ModelUnderTest, manifest_for_no_engine, open_under_test
+from modelgym_cli.errors import InputError, require
 from modelgym_cli.formats.manifest import Manifest
 from modelgym_cli.graph.precision.summary import effective_precision
+from modelgym_cli.graph.randomness import seed_random_nodes
 from modelgym_cli.graph.source import Source
+from modelgym_cli.metrics.expected import OutputKind
+from modelgym_cli.metrics.tolerances import tolerances_for
+from modelgym_cli.settings.budget import Budget
 from modelgym_cli.tensors.profiles import Profile, resolve_within
 from modelgym_cli.tensors.runner import Runner, check_interface
 
@@ -30,22 +34,24 @@ _CANNOT_LOCATE = (
 def run_check(request: VerifyRequest) -> VerifyResult:
     """Run every stage on every case and judge them. Then save or locate the first failure, if asked to."""
     source = Source.open(request.model)
+    seed_random_nodes(source.model, request.seed)
     # The engine is closed before --locate builds others, which need its GPU memory.
     with ExitStack() as cleanup:
         if request.no_engine or request.engine is None:
             under_test = None
-            manifest = manifest_of(request.engine)
+            manifest = manifest_for_no_engine(request.engine)
         else:
-            under_test = open_under_test(request.engine, request.engine_options, cleanup)
+            under_test = open_under_test(request.engine, request.engine_options, request.seed, cleanup)
             manifest = under_test.manifest
             check_interface(source.signature, under_test.runner, under_test.description)
         profiles = resolve_within(source.signature, request.shapes, _built_profiles(under_test, manifest))
         expectation = expectation_for(request, source, under_test, manifest, profiles[0])
-        cases = Cases(request, source, profiles)
+        cases = Cases(request, source, profiles, expectation.recipe.measurements if expectation.recipe else None)
         comparison = Comparison(request, source, expectation, under_test, _open_pytorch(request, source))
         comparison.run(cases)
 
-    result = _judge(request, source, expectation, comparison)
+    result = _judge(request, source, expectation, comparison, cases)
+    _refuse_unused_budget(request.budget, result)
     if result.passed:
         return result
     stage, failure = _first_failure(result, comparison, expectation)
@@ -73,7 +79,9 @@ def _open_pytorch(request: VerifyRequest, source: Source) -> Runner | None:
     return pytorch_runner(request.against, source)
 
 
-def _judge(request: VerifyRequest, source: Source, expectation: Expectation, comparison: Comparison) -> VerifyResult:
+def _judge(
+    request: VerifyRequest, source: Source, expectation: Expectation, comparison: Comparison, cases: Cases
+) -> VerifyResult:
     export_limit = tolerances_for(effective_precision(source.model), tf32=False).ceiling
     stages, blame = judge_stages(comparison.stages, expectation, export_limit)
     if comparison.reference_gave_nan:
@@ -85,9 +93,40 @@ def _judge(request: VerifyRequest, source: Source, expectation: Expectation, com
         cases=comparison.cases,
         samples=comparison.samples,
         seed=request.seed,
-        blame=tuple(blame),
-        notes=(*expectation.notes, *comparison.notes),
+        blame=tuple(cause.value for cause in blame),
+        notes=(*expectation.notes, *comparison.notes, *_notes_on_inputs(cases, stages)),
+        inputs="generated" if request.data is None else "real",
+        truncated=cases.truncated,
+        stale=expectation.is_stale,
+        advice=tuple(dict.fromkeys(advice_for(cause, request, expectation) for cause in blame)),
     )
+
+
+def _notes_on_inputs(cases: Cases, stages: Sequence[StageResult]) -> Iterator[str]:
+    for name, allowed in cases.ranges.items():
+        yield f"The generated '{name}' runs from {allowed.low:.4g} to {allowed.high:.4g}, to suit the calibration."
+    if cases.truncated:
+        yield f"{cases.truncated} of the texts did not fit the longest sequence, and were checked as cut to it."
+    for output in stages[0].outputs if stages else ():
+        if output.kind == OutputKind.DETECTIONS and output.agreement is None:
+            yield f"No boxes in '{output.name}' were matched, since the model found no objects in these inputs."
+
+
+def _refuse_unused_budget(budget: Budget, result: VerifyResult) -> None:
+    """A limit that nothing was held to must not look as if it had been met."""
+    outputs = [output for stage in result.stages for output in stage.outputs]
+    if not result.passed:
+        return
+    if budget.min_agreement and all(output.agreement is None for output in outputs):
+        raise InputError(
+            "--min-agreement has no answers to count: no output gave classes, scores, boxes or integers.",
+            "For embeddings use --min-cosine, and for other values --max-error. A detector needs images with objects.",
+        )
+    if budget.min_cosine and all(output.cosine is None for output in outputs):
+        raise InputError(
+            "--min-cosine has no vectors to compare: no output has several floats for a sample.",
+            "Use --max-error or --min-agreement.",
+        )
 
 
 def _first_failure(result: VerifyResult, comparison: Comparison, expectation: Expectation) -> tuple[StageName, Failure]:
@@ -96,7 +135,9 @@ def _first_failure(result: VerifyResult, comparison: Comparison, expectation: Ex
     output = next(output for output in stage.outputs if not output.passed)
     name = StageName(stage.name)
     case = comparison.stages[name].evidence(output.name).case
-    return name, Failure(case=case, output=output.name, limit=output.limit or expectation.tolerances.floor)
+    # An output that is compared exactly, or by --atol, has no limit by which to judge the tensors before it.
+    limit = output.limit or expectation.tolerances.floor
+    return name, Failure(case=case, output=output.name, limit=limit, criteria=comparison.criteria)
 
 
 def _locate(

@@ -9,24 +9,25 @@ from modelgym_cli import progress
 from modelgym_cli.api.verify.cases import Case, Cases
 from modelgym_cli.api.verify.expectation import Expectation
 from modelgym_cli.api.verify.invariants import invariants_of
+from modelgym_cli.api.verify.noise import NoiseCheck
 from modelgym_cli.api.verify.request import VerifyRequest
 from modelgym_cli.api.verify.results import StageName
 from modelgym_cli.api.verify.stages import Stage
-from modelgym_cli.api.verify.ties import find_rankings
 from modelgym_cli.api.verify.under_test import ModelUnderTest
-from modelgym_cli.cpu.model import CpuModel
+from modelgym_cli.cpu.reference import Reference
 from modelgym_cli.errors import InputError
-from modelgym_cli.graph.precision.probes import exposed
 from modelgym_cli.graph.source import Source
+from modelgym_cli.metrics.expected import Expected, ignoring_padding
+from modelgym_cli.metrics.scorecard import Criteria
 from modelgym_cli.settings.precision import Precision
 from modelgym_cli.tensors.feeds import Feed
-from modelgym_cli.tensors.padding import without_padding
 from modelgym_cli.tensors.runner import Runner
 
 _log = logging.getLogger(__name__)
 
 # After the first, plain run: the one that records a CUDA graph, and two replays of that graph.
 _REPEATS = 3
+# Each invariant costs another run of the source on the CPU, and its faults do not depend on the shape.
 _CASES_WITH_INVARIANTS = 2
 
 
@@ -48,19 +49,16 @@ class Comparison:
         self._seed = request.seed
         self._invariant_cases_left = _CASES_WITH_INVARIANTS
 
-        # The reference also gives the scores behind each ranking, which show whether two indices are tied.
-        model = source.clone().model
-        self._rankings = find_rankings(model)
-        with exposed(model, (ranking.scores for ranking in self._rankings.values())):
-            self._reference = CpuModel.exact(model)
-
+        self._reference = Reference(source, expectation.tolerances.noise, request.budget)
+        self._noise = NoiseCheck(source, request.seed, draws_its_own=self.engine_ran or pytorch is not None)
+        self.criteria = Criteria(tolerances=expectation.tolerances, budget=request.budget, allclose=request.tolerance)
         self.stages = {
-            name: Stage(name, description, request.tolerance, keep_outputs=request.save_failure is not None)
+            name: Stage(name, description, self.criteria, keep_outputs=request.save_failure is not None)
             for name, description in self._describe_stages().items()
         }
         self.cases = 0
         self.samples = 0
-        self.notes: list[str] = []
+        self.notes = self._noise.notes()
         self.reference_gave_nan = False
 
     @property
@@ -90,59 +88,57 @@ class Comparison:
                 advance(1)
 
     def _run_case(self, case: Case) -> None:
+        expected = self._run_reference(case)
+        if expected is None:
+            return
+        if self._pytorch:
+            self.stages[StageName.SOURCE].add(case, _as_plain(expected, self._pytorch.run(case.feed)), expected.outputs)
+        if simulation := self._expectation.simulation:
+            self._compare(StageName.GRAPH, case, expected, simulation.run(case.feed))
+        if self._under_test and self._under_test.is_engine:
+            actual = self._under_test.run(case.feed)
+            self._compare(StageName.ENGINE, case, expected, actual)
+            self._check_repeats(self._under_test, case, expected, actual)
+            self._check_invariants(self._under_test, case, expected, actual)
+        elif self._under_test:
+            self._compare(StageName.ONNX, case, expected, self._under_test.run(case.feed))
+        self.cases += 1
+        self.samples += case.batch or 1
+
+    def _run_reference(self, case: Case) -> Expected | None:
+        """Return the source's result, or None if it does not take a shape that mgym chose."""
         try:
-            reference = self._reference.run(case.feed)
+            expected = self._reference.run(case.feed)
         except InputError as error:
             if not case.optional:
                 raise
             _log.debug("%s", error.message)
             self.notes.append(f"Skipped {case.name}: the source model does not take that shape.")
-            return
-        expected = {spec.name: reference[spec.name] for spec in self._signature.outputs}
-        if any(array.dtype.kind == "f" and np.isnan(array).any() for array in expected.values()):
+            return None
+        self._noise.refuse_noisy_outputs(case.feed, expected.outputs)
+        if any(array.dtype.kind == "f" and np.isnan(array).any() for array in expected.outputs.values()):
             self.reference_gave_nan = True
+        return expected
 
-        if self._pytorch:
-            self.stages[StageName.SOURCE].add(case, self._pytorch.run(case.feed), expected)
-        if simulation := self._expectation.simulation:
-            self._compare(StageName.GRAPH, case, reference, simulation.run(case.feed))
-        if self._under_test and self._under_test.is_engine:
-            actual = self._under_test.run(case.feed)
-            self._compare(StageName.ENGINE, case, reference, actual)
-            self._check_repeats(self._under_test, case, actual)
-            self._check_invariants(self._under_test, case, expected, actual)
-        elif self._under_test:
-            self._compare(StageName.ONNX, case, reference, self._under_test.run(case.feed))
-        self.cases += 1
-        self.samples += case.batch or 1
-
-    def _compare(self, stage: StageName, case: Case, reference: Feed, outputs: Feed) -> None:
+    def _compare(self, stage: StageName, case: Case, expected: Expected, actual: Feed) -> None:
         """Add a run to a stage, without the differences that do not count."""
-        expected = {spec.name: reference[spec.name] for spec in self._signature.outputs}
-        actual = dict(outputs)
-        tolerance = self._expectation.tolerances.floor
-        for name, ranking in self._rankings.items():
-            scores = reference[ranking.scores.name or ""]
-            actual[name] = ranking.forgive_ties(scores, expected[name], actual[name], tolerance)
+        expected = self._reference.settle(case.feed, expected, actual)
         # Calibration leaves padding out, so 8-bit ranges do not cover what is computed there.
-        if self._signature.padding_mask and Precision(self._expectation.precision).is_quantized:
-            mask = case.feed[self._signature.padding_mask.name]
-            expected = {name: without_padding(array, mask) for name, array in expected.items()}
-            actual = {name: without_padding(array, mask) for name, array in actual.items()}
+        if Precision(self._expectation.precision).is_quantized:
+            expected, actual = ignoring_padding(expected, actual)
         self.stages[stage].add(case, expected, actual)
 
-    def _check_repeats(self, engine: ModelUnderTest, case: Case, first_run: Feed) -> None:
+    def _check_repeats(self, engine: ModelUnderTest, case: Case, expected: Expected, first_run: Feed) -> None:
         # An output with NaN in it has failed already, and would only fail again here.
-        names = [spec.name for spec in self._signature.outputs if not np.isnan(first_run[spec.name]).any()]
-        expected = {name: first_run[name] for name in names}
+        first = {name: first_run[name] for name in expected.outputs if not np.isnan(first_run[name]).any()}
         for number in range(1, _REPEATS + 1):
             again = engine.run(case.feed)
-            is_equal = all(np.array_equal(again[name], expected[name]) for name in names)
+            is_equal = all(np.array_equal(again[name], first[name]) for name in first)
             # Equal runs would only repeat the same zeros, so the last one stands for them all.
             if not is_equal or number == _REPEATS:
-                self.stages[StageName.REPEATS].add(case, expected, again)
+                self.stages[StageName.REPEATS].add(case, _as_plain(expected, first), again)
 
-    def _check_invariants(self, engine: ModelUnderTest, case: Case, expected: Feed, actual: Feed) -> None:
+    def _check_invariants(self, engine: ModelUnderTest, case: Case, expected: Expected, actual: Feed) -> None:
         if not self._invariant_cases_left:
             return
         invariants = list(invariants_of(case, self._signature, self._seed))
@@ -154,10 +150,20 @@ class Comparison:
             except InputError:
                 continue
             before, after = invariant.parts_to_compare(
-                reference_before=expected,
-                reference_after=reference_after,
+                reference_before=expected.outputs,
+                reference_after=reference_after.outputs,
                 engine_before=actual,
                 engine_after=engine.run(invariant.changed_feed),
             )
             # The unchanged inputs are kept as the evidence, since checking them again makes the changed ones too.
-            self.stages[invariant.stage].add(replace(case, name=f"{case.name}, {invariant.change}"), before, after)
+            changed = replace(case, name=f"{case.name}, {invariant.change}")
+            self.stages[invariant.stage].add(changed, _as_plain(expected, before), after)
+
+
+def _as_plain(expected: Expected, outputs: Feed) -> Expected:
+    """Return other outputs in the reference's place, to be compared part by part and with no answers read."""
+    judged = {name: outputs[name] for name in expected.outputs if name in outputs}
+    layouts = {
+        name: expected.layout(name) for name, array in judged.items() if array.shape == expected.outputs[name].shape
+    }
+    return Expected(outputs=judged, layouts=layouts, batch=expected.batch)

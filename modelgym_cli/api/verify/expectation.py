@@ -3,14 +3,15 @@
 from dataclasses import dataclass, replace
 
 from modelgym_cli.api.verify.request import VerifyRequest
-from modelgym_cli.api.verify.tolerances import Tolerances, tolerances_for
 from modelgym_cli.api.verify.under_test import ModelUnderTest
 from modelgym_cli.cpu.model import CpuModel
 from modelgym_cli.errors import InputError, UnavailableError
 from modelgym_cli.files.inputs import sha256_of
 from modelgym_cli.formats.manifest import Manifest
-from modelgym_cli.formats.rewrite_report import SdkCapabilities
+from modelgym_cli.formats.rewrite_report import PrecisionReport, SdkCapabilities
+from modelgym_cli.graph.precision.summary import source_precision
 from modelgym_cli.graph.source import Source
+from modelgym_cli.metrics.tolerances import Tolerances, tolerances_for
 from modelgym_cli.rewriting.recipe import Recipe
 from modelgym_cli.settings.precision import Precision, PrecisionSettings
 from modelgym_cli.tensors.profiles import Profile
@@ -27,7 +28,20 @@ class Expectation:
     """The rewritten graph with its rounding simulated, which shows what the precision costs this model."""
     recipe: Recipe | None = None
     """Set if the simulation is of the very graph that the engine came from, and not only of a similar one."""
+    report: PrecisionReport | None = None
+    """The account of the simulated graph."""
+    was_converted: bool = False
+    """Whether mgym chose the types, so that its precision flags can change them."""
+    used_data: bool = False
+    used_table: bool = False
+    is_stale: bool = False
+    """Whether the engine was built from another file, or from a graph that mgym would no longer make."""
     notes: tuple[str, ...] = ()
+
+    @property
+    def is_own_graph(self) -> bool:
+        """Whether the simulated graph is the one under test, so that its own errors count."""
+        return self.recipe is not None
 
     def with_note(self, note: str) -> "Expectation":
         """Return a copy that also tells the user this."""
@@ -76,16 +90,31 @@ def _from_manifest(
         expectation = _from_recipe(source, recipe)
     elif runs_engine:
         expectation = _from_similar_graph(source, profile, manifest.precision.effective, built.tf32)
-    else:
+    elif not is_from_source:
         raise InputError(
-            f"The engine's graph cannot be made again: it is weakly typed, or was not built from {source.files[0]}.",
-            "Drop --no-engine, or give the ONNX file that it was built from.",
+            f"The engine is stale: it was not built from {source.files[0]} as that file is now.",
+            "Build it again, or give the ONNX file that it was built from.",
         )
+    else:
+        raise InputError("The engine's graph cannot be made again: it is weakly typed.", "Drop --no-engine.")
     if flags and replace(flags, data_options=built.data_options) != built:
         expectation = expectation.with_note("The precision flags have no effect: the engine's manifest supplies them.")
+    if staleness := _staleness(source, manifest, expectation, is_from_source):
+        expectation = replace(expectation.with_note(f"The engine is stale: {staleness}."), is_stale=True)
+    return replace(
+        expectation,
+        used_data=bool(manifest.settings.get("calib_data")),
+        used_table=bool(manifest.settings.get("calib_table")),
+    )
+
+
+def _staleness(source: Source, manifest: Manifest, expectation: Expectation, is_from_source: bool) -> str | None:
+    """Return why the engine is not what a build would give today, if it is not."""
     if not is_from_source:
-        expectation = expectation.with_note(f"The engine was built from another ONNX file than {source.files[0]}.")
-    return expectation
+        return f"it was built from another ONNX file than {source.files[0]}, or that file has changed since"
+    if expectation.is_own_graph and expectation.report and expectation.report.nodes != manifest.precision.nodes:
+        return f"mgym {manifest.mgym_version} built it from another graph than this release makes and has simulated"
+    return None
 
 
 def _from_recipe(source: Source, recipe: Recipe) -> Expectation:
@@ -95,6 +124,10 @@ def _from_recipe(source: Source, recipe: Recipe) -> Expectation:
         tolerances=tolerances_for(graph.report.effective, recipe.settings.tf32),
         simulation=CpuModel.rounded(graph.model),
         recipe=replace(recipe, measurements=graph.measurements),
+        report=graph.report,
+        was_converted=source_precision(source.model) is None,
+        used_data=recipe.settings.calib_data is not None,
+        used_table=recipe.settings.calib_table is not None,
     )
 
 
@@ -104,7 +137,7 @@ def _from_similar_graph(source: Source, profile: Profile, precision: str, tf32: 
         # An 8-bit graph cannot be made without its ranges.
         return Expectation(precision=precision, tolerances=tolerances_for(precision, tf32))
     recipe = Recipe(settings=PrecisionSettings(Precision(precision), tf32=tf32), profile=profile)
-    return replace(_from_recipe(source, recipe), recipe=None)
+    return replace(_from_recipe(source, recipe), recipe=None, was_converted=False)
 
 
 def _installed_capabilities(sdk: str | None) -> SdkCapabilities:

@@ -15,6 +15,7 @@ from modelgym_cli.api.verify.cases import Case
 from modelgym_cli.api.verify.results import Location
 from modelgym_cli.api.verify.under_test import ModelUnderTest
 from modelgym_cli.cpu.model import CpuModel
+from modelgym_cli.cpu.reference import Reference
 from modelgym_cli.errors import MgymError
 from modelgym_cli.formats.manifest import Manifest
 from modelgym_cli.formats.rewrite_report import Measurements
@@ -23,6 +24,7 @@ from modelgym_cli.graph.cloning import clone_model
 from modelgym_cli.graph.precision.masks import MASK_MAGNITUDE
 from modelgym_cli.graph.repair.normalize import normalize
 from modelgym_cli.graph.source import Source
+from modelgym_cli.metrics.scorecard import Criteria, Scorecard
 from modelgym_cli.metrics.tensor_error import ErrorTally
 from modelgym_cli.rewriting.calibration.observe import observe
 from modelgym_cli.rewriting.recipe import Recipe
@@ -55,6 +57,7 @@ class Failure:
     case: Case
     output: str
     limit: float
+    criteria: Criteria
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -88,7 +91,7 @@ def run_as_engine(recipe: Recipe, manifest: Manifest | None, options: EngineOpti
 class Locator:
     """Compares the source graph with what `run` makes of the rewritten one, on one failing case.
 
-    Each trial works on clones of two graphs that are made once, so the model is never read again.
+    Every trial works on clones of the source that is already open, so the file is not parsed again.
     """
 
     def __init__(self, source: Source, recipe: Recipe, run: RunGraph, failure: Failure) -> None:
@@ -99,6 +102,8 @@ class Locator:
         self._trials = 0
         self._reference = source.clone().model
         normalize(self._reference)
+        self._judge = Reference(source, failure.criteria.tolerances.noise, failure.criteria.budget)
+        self._expected = self._judge.run(failure.case.feed)
         self._rewritten = recipe.apply(source)
         self._live = _LiveTensors(self._reference, _tensors_by_name(self._rewritten.model))
 
@@ -172,13 +177,20 @@ class Locator:
 
     def _trial(self, rewritten: ir.Model, exposed: Sequence[str] = ()) -> _Trial:
         self._trials += 1
-        feed, output = self._failure.case.feed, self._failure.output
-        expected = CpuModel.exact(_clone_with_outputs(self._reference, exposed)).run(feed)
+        feed = self._failure.case.feed
+        expected = CpuModel.exact(_clone_with_outputs(self._reference, exposed)).run(feed) if exposed else {}
         actual = self._run(_clone_with_outputs(rewritten, exposed), feed)
         return _Trial(
-            output_is_wrong=self._differs(expected[output], actual[output]),
+            output_is_wrong=self._still_fails(actual),
             exposed_is_wrong=any(self._differs(*_without_masks(expected[name], actual[name])) for name in exposed),
         )
+
+    def _still_fails(self, actual: Feed) -> bool:
+        failure = self._failure
+        expected = self._judge.settle(failure.case.feed, self._expected, actual)
+        scorecard = Scorecard(failure.output, expected, failure.criteria)
+        scorecard.add(failure.case.name, expected, actual)
+        return not scorecard.judge(failure.limit).passed
 
     def _differs(self, expected: Array, actual: Array) -> bool:
         tally = ErrorTally("")

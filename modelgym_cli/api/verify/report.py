@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from modelgym_cli.api.verify.results import StageName, VerifyResult
-from modelgym_cli.metrics.tensor_error import OutputResult
+from modelgym_cli.metrics.results import OutputResult
 from modelgym_cli.reports import charts
 from modelgym_cli.reports.pages import write_page
 

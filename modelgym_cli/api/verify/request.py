@@ -7,6 +7,7 @@ from typing import Any
 
 from modelgym_cli.errors import InputError
 from modelgym_cli.metrics.tensor_error import Tolerance
+from modelgym_cli.settings.budget import Budget
 from modelgym_cli.settings.data import DataOptions, DataSource
 from modelgym_cli.settings.engine import EngineOptions
 from modelgym_cli.settings.precision import PrecisionSettings
@@ -22,6 +23,7 @@ class VerifyRequest:
     engine: Path | Runner | None
     no_engine: bool = False
     tolerance: Tolerance | None = None
+    budget: Budget = field(default_factory=Budget)
     data: DataSource | None = None
     data_options: DataOptions = field(default_factory=DataOptions)
     samples: int | None = None
@@ -48,6 +50,9 @@ class VerifyRequest:
             words.append("--no-engine")
         if self.tolerance:
             words += [f"--atol={self.tolerance.atol}", f"--rtol={self.tolerance.rtol}"]
+        words += self.budget.to_flags()
+        if self.seed:
+            words.append(f"--seed={self.seed}")
         if self.precision:
             words += self.precision.to_flags()
         if isinstance(self.against, str | os.PathLike):

@@ -4,14 +4,14 @@ from dataclasses import asdict, dataclass
 from enum import StrEnum
 from typing import Any
 
-from modelgym_cli.metrics.tensor_error import OutputResult
+from modelgym_cli.metrics.results import OutputResult
 
 
 class StageName(StrEnum):
     """The comparisons that a check can make."""
 
     SOURCE = "source"
-    """The ONNX file against PyTorch."""
+    """The ONNX file against its own source, the PyTorch model."""
     GRAPH = "graph"
     """The rewritten graph, simulated on the CPU, against the ONNX file."""
     ENGINE = "engine"
@@ -30,18 +30,23 @@ class Blame(StrEnum):
     """Where a failure comes from."""
 
     INPUTS = "inputs"
+    """The source model itself gives NaN on them."""
     EXPORT = "export"
+    """The ONNX file differs from the PyTorch model."""
     PRECISION = "precision"
+    """The rewritten graph loses too much, whatever runs it."""
     ENGINE = "engine"
+    """The engine is further off than its graph explains."""
     ONNX = "onnx"
+    """The second ONNX file is further off than its precision explains."""
 
 
 @dataclass(frozen=True)
 class StageResult:
     """The outcome of one comparison."""
 
-    name: StageName
-    """Which comparison it was."""
+    name: str
+    """Which comparison it was: one of `StageName`'s values."""
     description: str
     """What was compared with what, in words."""
     outputs: tuple[OutputResult, ...]
@@ -54,7 +59,7 @@ class StageResult:
     def to_json(self) -> dict[str, Any]:
         """Return the stage as `mgym verify --json` prints it."""
         return {
-            "name": str(self.name),
+            "name": self.name,
             "description": self.description,
             "passed": self.passed,
             "outputs": [output.to_json() for output in self.outputs],
@@ -99,14 +104,22 @@ class VerifyResult:
     """How many samples those inputs held."""
     seed: int
     """The seed for generated inputs."""
-    blame: tuple[Blame, ...] = ()
-    """Where the failures come from."""
+    blame: tuple[str, ...] = ()
+    """Where the failures come from: some of `Blame`'s values."""
     notes: tuple[str, ...] = ()
     """What the user should know about the check itself."""
     location: Location | None = None
     """What `locate` found."""
     saved_to: str | None = None
     """The folder in which `save_failure` kept the failure."""
+    inputs: str = "generated"
+    """Whether the inputs were 'generated' or 'real'."""
+    truncated: int = 0
+    """How many texts were cut to fit the engine."""
+    stale: bool = False
+    """Whether the engine was built from another ONNX file, or from a graph that mgym would no longer make."""
+    advice: tuple[str, ...] = ()
+    """For each cause in `blame`, what it means and what to try."""
 
     @property
     def passed(self) -> bool:
@@ -126,8 +139,12 @@ class VerifyResult:
             "cases": self.cases,
             "samples": self.samples,
             "seed": self.seed,
-            "blame": tuple(str(cause) for cause in self.blame),
+            "blame": self.blame,
             "notes": self.notes,
+            "advice": self.advice,
+            "inputs": self.inputs,
+            "truncated": self.truncated,
+            "stale": self.stale,
             "saved_to": self.saved_to,
             "location": asdict(self.location) if self.location else None,
         }

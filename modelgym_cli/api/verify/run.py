@@ -16,6 +16,7 @@ from modelgym_cli.files.inputs import StrPath, read_head
 from modelgym_cli.files.outputs import check_outputs
 from modelgym_cli.formats.manifest import manifest_path
 from modelgym_cli.metrics.tensor_error import Tolerance
+from modelgym_cli.settings.budget import Budget
 from modelgym_cli.settings.data import DataOptions, DataSource, data_files
 from modelgym_cli.settings.engine import EngineOptions
 from modelgym_cli.settings.precision import Precision, PrecisionSettings
@@ -45,6 +46,10 @@ def verify(
     device: int = 0,
     plugins: Sequence[StrPath] = (),
     allow_host_code: bool = False,
+    max_error: float | None = None,
+    min_cosine: float | None = None,
+    min_agreement: float | None = None,
+    ignore_output: Sequence[str] = (),
 ) -> VerifyResult:
     """Compare every output of an engine with the source graph's, which ONNX Runtime runs.
 
@@ -71,6 +76,10 @@ def verify(
         device: The index of the GPU.
         plugins: The plugin libraries that the engine needs.
         allow_host_code: Let native code that the engine embeds run.
+        max_error: The limit on each sample's relative L2 error, in place of the precision's default.
+        min_cosine: The limit on each sample's cosine similarity. For an embedding it replaces the default limit.
+        min_agreement: The share of answers that must be the source's, close calls included.
+        ignore_output: Globs over the names of outputs that are not to be judged.
     """
     if precision is not None and not isinstance(precision, PrecisionSettings):
         precision = PrecisionSettings(Precision(precision))
@@ -88,6 +97,7 @@ def verify(
             engine=under_test,
             no_engine=no_engine,
             tolerance=_tolerance(atol, rtol),
+            budget=Budget(max_error, min_agreement, min_cosine, ignore_output),
             data=data,
             data_options=data_options or DataOptions(),
             samples=samples,

@@ -1,14 +1,19 @@
 """Tallies one stage's errors over all the cases, and decides each stage's limit and what a failure is blamed on."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from modelgym_cli.api.verify.cases import Case
 from modelgym_cli.api.verify.expectation import Expectation
 from modelgym_cli.api.verify.results import Blame, StageName, StageResult
-from modelgym_cli.api.verify.tolerances import PADDING_LIMIT, SIMULATION_ALLOWANCE
-from modelgym_cli.metrics.tensor_error import ErrorTally, Tolerance
+from modelgym_cli.metrics.expected import Expected
+from modelgym_cli.metrics.results import OutputResult
+from modelgym_cli.metrics.scorecard import Criteria, Scorecard
+from modelgym_cli.metrics.tolerances import PADDING_ALLOWANCE, PADDING_LIMIT, SHARE_AGAINST_ITSELF, SIMULATION_ALLOWANCE
+from modelgym_cli.settings.budget import Budget
 from modelgym_cli.tensors.feeds import Feed
+
+_AGAINST_THE_SOURCE = (StageName.GRAPH, StageName.ENGINE, StageName.ONNX)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,26 +26,28 @@ class Evidence:
 
 
 class Stage:
-    """One comparison, such as the engine against the source, tallied for each output."""
+    """One comparison, such as the engine against the source, with a scorecard for each output."""
 
-    def __init__(self, name: StageName, description: str, tolerance: Tolerance | None, keep_outputs: bool) -> None:
+    def __init__(self, name: StageName, description: str, criteria: Criteria, keep_outputs: bool) -> None:
         self.name = name
-        self.tallies: dict[str, ErrorTally] = {}
+        self.scorecards: dict[str, Scorecard] = {}
         self._description = description
-        self._tolerance = tolerance
+        # The budget says what may be lost against the source, and not how far an engine may stray from itself.
+        self._criteria = criteria if name in _AGAINST_THE_SOURCE else replace(criteria, budget=Budget())
         self._keep_outputs = keep_outputs
         self._worst_severity: dict[str, float] = {}
         self._worst_run: dict[str, Evidence] = {}
 
-    def add(self, case: Case, expected: Feed, actual: Feed) -> None:
+    def add(self, case: Case, expected: Expected, actual: Feed) -> None:
         """Tally one run, and remember it for each output on which it is the worst so far."""
         if self._keep_outputs:
-            evidence = Evidence(case=case, expected=expected, actual=actual)
+            evidence = Evidence(case=case, expected=expected.unsettled or expected.outputs, actual=actual)
         else:
             evidence = Evidence(case=case, expected={}, actual={})
-        for name in expected:
-            tally = self.tallies.setdefault(name, ErrorTally(name, self._tolerance))
-            severity = tally.add(case.name, expected[name], actual[name], case.batch)
+        for name in expected.outputs:
+            if name not in self.scorecards:
+                self.scorecards[name] = Scorecard(name, expected, self._criteria)
+            severity = self.scorecards[name].add(case.name, expected, actual)
             if severity > self._worst_severity.get(name, -1):
                 self._worst_severity[name] = severity
                 self._worst_run[name] = evidence
@@ -51,12 +58,12 @@ class Stage:
 
     def worst_error(self, output: str) -> float | None:
         """Return the worst sample's relative L2 error, or None if the output has none."""
-        return self.tallies[output].worst_error() if output in self.tallies else None
+        return self.scorecards[output].worst_error() if output in self.scorecards else None
 
     def judge(self, limit_for: Callable[[str], float]) -> StageResult:
         """Hold each output to its limit."""
-        outputs = tuple(tally.judge(limit_for(name)) for name, tally in self.tallies.items())
-        return StageResult(self.name, self._description, outputs)
+        outputs = tuple(scorecard.judge(limit_for(name)) for name, scorecard in self.scorecards.items())
+        return StageResult(self.name.value, self._description, outputs)
 
 
 def judge_stages(
@@ -68,12 +75,11 @@ def judge_stages(
     blame: list[Blame] = []
     for stage in stages.values():
         # A graph that is only similar to the engine's sets the engine's limit, and is not itself under test.
-        is_only_a_yardstick = stage.name == StageName.GRAPH and expectation.recipe is None
-        if not stage.tallies or is_only_a_yardstick:
+        if not stage.scorecards or (stage.name == StageName.GRAPH and not expectation.is_own_graph):
             continue
         result = judge.result_of(stage)
         results.append(result)
-        if not result.passed and (cause := judge.blame_for(stage)) not in blame:
+        if not result.passed and (cause := judge.blame_for(stage, result)) not in blame:
             blame.append(cause)
     return results, blame
 
@@ -83,11 +89,13 @@ class _Judge:
 
     def __init__(self, stages: Mapping[StageName, Stage], expectation: Expectation, export_limit: float) -> None:
         self._stages = stages
+        self._expectation = expectation
         self._tolerances = expectation.tolerances
-        self._is_engines_own_graph = expectation.recipe is not None
         self._export_limit = export_limit
         self._graph = stages.get(StageName.GRAPH)
-        self._failed_in_graph = _failed_outputs(self.result_of(self._graph)) if self._graph else set()
+        self._failed_in_graph = set()
+        if self._graph:
+            self._failed_in_graph = {output.name for output in self.result_of(self._graph).outputs if not output.passed}
 
     def result_of(self, stage: Stage) -> StageResult:
         return stage.judge(lambda output: self._limit(stage.name, output))
@@ -100,32 +108,42 @@ class _Judge:
         if stage == StageName.PADDING:
             # Masked values add exactly nothing, so only the engine's run-to-run variation can move the result.
             variation = self._stages[StageName.REPEATS].worst_error(output) or 0
-            return max(PADDING_LIMIT, SIMULATION_ALLOWANCE * variation)
+            return max(PADDING_LIMIT, PADDING_ALLOWANCE * variation)
         engine_limit = min(self._tolerances.ceiling, self._explained_error(output))
         if stage in (StageName.ENGINE, StageName.ONNX):
             return engine_limit
-        # An engine against itself may differ by reordered rounding, and by no more.
-        return engine_limit / SIMULATION_ALLOWANCE
+        return engine_limit * SHARE_AGAINST_ITSELF
 
     def _explained_error(self, output: str) -> float:
         """Return the error that the simulated rounding accounts for."""
         simulated = self._graph.worst_error(output) if self._graph else None
-        if simulated is None or (output in self._failed_in_graph and not self._is_engines_own_graph):
+        # If a similar graph fails, it says nothing of an engine that may have been built with more care.
+        if simulated is None or (output in self._failed_in_graph and not self._expectation.is_own_graph):
             return self._tolerances.ceiling
         return max(self._tolerances.floor, SIMULATION_ALLOWANCE * simulated)
 
-    def blame_for(self, stage: Stage) -> Blame:
+    def blame_for(self, stage: Stage, result: StageResult) -> Blame:
+        """Return the cause of a stage's failure."""
         if stage.name == StageName.SOURCE:
             return Blame.EXPORT
         if stage.name == StageName.GRAPH:
             return Blame.PRECISION
-        if stage.name not in (StageName.ENGINE, StageName.ONNX):
+        if stage.name not in _AGAINST_THE_SOURCE:
             return Blame.ENGINE
-        unexplained = _failed_outputs(stage.judge(self._explained_error))
-        if self._is_engines_own_graph:
-            unexplained -= self._failed_in_graph
-        return Blame(stage.name) if unexplained else Blame.PRECISION
+        if all(self._is_explained(stage, output) for output in result.outputs if not output.passed):
+            return Blame.PRECISION
+        return Blame.ENGINE if stage.name == StageName.ENGINE else Blame.ONNX
 
-
-def _failed_outputs(result: StageResult) -> set[str]:
-    return {output.name for output in result.outputs if not output.passed}
+    def _is_explained(self, stage: Stage, output: OutputResult) -> bool:
+        """Return whether any right engine at this precision could have failed in this way."""
+        if self._expectation.is_own_graph and output.name in self._failed_in_graph:
+            return True
+        scorecard = stage.scorecards[output.name]
+        if not scorecard.judge_values(self._explained_error(output.name)).passed:
+            return False
+        if scorecard.judge(self._explained_error(output.name), Budget()).passed:
+            # It missed only the ceiling or the user's budget.
+            return True
+        # Answers changed. That is the precision's doing if the values are no further off than the simulation's.
+        simulated = self._graph.worst_error(output.name) if self._graph else None
+        return simulated is not None and (output.relative_l2 or 0) <= SIMULATION_ALLOWANCE * simulated

@@ -10,6 +10,7 @@ from modelgym_cli.files.inputs import is_plan, read_head
 from modelgym_cli.formats.manifest import Manifest, read_manifest
 from modelgym_cli.graph.io.loading import load_model
 from modelgym_cli.graph.precision.summary import effective_precision
+from modelgym_cli.graph.randomness import seed_random_nodes
 from modelgym_cli.graph.repair.normalize import normalize
 from modelgym_cli.settings.engine import EngineOptions
 from modelgym_cli.tensors.feeds import Feed, cast_feed
@@ -33,19 +34,20 @@ class ModelUnderTest:
 
     @property
     def is_engine(self) -> bool:
+        """Whether it is an engine or the caller's runner, and not a second ONNX file."""
         return self.onnx_precision is None
 
     def run(self, feed: Feed) -> Feed:
-        """Run on the source model's inputs, in such a way that an output left unwritten shows."""
+        """Run on the source model's inputs, with the outputs first set to NaN so that an unwritten one shows."""
         return self.runner.run(cast_feed(feed, self.runner.inputs), poison_outputs=True)
 
 
-def open_under_test(given: Path | Runner, options: EngineOptions, cleanup: ExitStack) -> ModelUnderTest:
-    """Load what the user gave in the engine's place. `cleanup` closes it."""
+def open_under_test(given: Path | Runner, options: EngineOptions, seed: int, cleanup: ExitStack) -> ModelUnderTest:
+    """Load what the user gave in the engine's place. `cleanup` closes it, and `seed` is for its random nodes."""
     if not isinstance(given, Path):
         return ModelUnderTest(runner=given, description="the engine")
     if read_head(given, "engine")[0] == _FIRST_BYTE_OF_ONNX and not is_plan(given):
-        return _open_onnx_file(given)
+        return _open_onnx_file(given, seed)
     manifest = read_manifest(given)
     try:
         engine = cleanup.enter_context(open_engine(given, options, manifest))
@@ -57,14 +59,15 @@ def open_under_test(given: Path | Runner, options: EngineOptions, cleanup: ExitS
     return ModelUnderTest(runner=engine, description=str(given), manifest=manifest)
 
 
-def _open_onnx_file(path: Path) -> ModelUnderTest:
+def _open_onnx_file(path: Path, seed: int) -> ModelUnderTest:
     model = load_model(path).model
+    seed_random_nodes(model, seed)
     normalize(model)
     precision = effective_precision(model)
     return ModelUnderTest(runner=CpuModel.rounded(model), description=f"{path} on the CPU", onnx_precision=precision)
 
 
-def manifest_of(engine: Path | Runner | None) -> Manifest | None:
+def manifest_for_no_engine(engine: Path | Runner | None) -> Manifest | None:
     """Return the manifest of an engine that is not to be run, since only that says which graph it came from."""
     if not isinstance(engine, Path):
         return None

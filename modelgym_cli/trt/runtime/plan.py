@@ -33,6 +33,10 @@ _VERSION_BYTES = slice(24, 28)
 _REBUILD = "Build it again on this machine: mgym build MODEL.onnx"
 
 
+class HostCodeError(InputError):
+    """A plan embeds native code, and was not allowed to run it."""
+
+
 def read_plan(path: Path) -> tuple[bytes, Any]:
     """Read an engine file, and return what `split_plan` does."""
     check_is_plan(path)
@@ -78,7 +82,7 @@ def load_failure(plan: bytes, label: str, sdk: Sdk, gpu: Gpu, log: Transcript) -
             f"Install that SDK and pass --sdk {maker}. Or: {_REBUILD}",
         )
     if re.search("host.?code", " ".join(log.errors), re.IGNORECASE):
-        return InputError(
+        return HostCodeError(
             f"{label} embeds native code, as a version-compatible engine does, and mgym runs that only if asked.",
             "If you trust the file, add --allow-host-code (allow_host_code=True).",
         )

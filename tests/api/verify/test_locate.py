@@ -8,6 +8,8 @@ from modelgym_cli.api.verify.cases import Case
 from modelgym_cli.api.verify.locate import Failure, Locator, simulate
 from modelgym_cli.graph.io import loading
 from modelgym_cli.graph.source import Source
+from modelgym_cli.metrics.scorecard import Criteria
+from modelgym_cli.metrics.tolerances import tolerances_for
 from modelgym_cli.rewriting.recipe import Recipe
 from modelgym_cli.tensors.profiles import resolve_profiles
 from tests.support import graphs
@@ -38,7 +40,12 @@ def test_locate_in_an_engine_and_a_fault_that_exposing_hides(fused):
         return simulate(model, feed)
 
     recipe = Recipe(settings=PrecisionSettings(), profile=profile)
-    failure = Failure(case=Case(name="", feed=graphs.samples("m.onnx", 2), batch=2), output="hidden", limit=2e-2)
+    failure = Failure(
+        case=Case(name="", feed=graphs.samples("m.onnx", 2), batch=2),
+        output="hidden",
+        limit=2e-2,
+        criteria=Criteria(tolerances=tolerances_for("fp16", tf32=True)),
+    )
     found = Locator(source, recipe, engine, failure).locate_in_engine()
     assert found.hidden == fused
     assert found.mends

@@ -140,6 +140,14 @@ def test_embedded_host_code_runs_only_when_asked(mgym):
     mgym("verify", "m.onnx", "--allow-host-code")
 
 
+def test_a_skipped_build_does_not_run_the_host_code_of_a_plan_that_it_did_not_make(mgym):
+    flags = ("--version-compatible", "--verify", "--skip-unchanged")
+    mgym("build", "m.onnx", *flags)
+    refusal = mgym("build", "m.onnx", *flags, code=2).stderr
+    assert "embeds native code" in refusal
+    assert "without --skip-unchanged" in refusal
+
+
 def test_fp8_is_refused_on_an_older_gpu(mgym, monkeypatch):
     monkeypatch.setattr(Driver, "compute_capability", (8, 0))
     assert "8.9" in mgym("build", "m.onnx", "--precision", "fp8", "--weights-only", code=3).stderr

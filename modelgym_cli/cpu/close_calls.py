@@ -1,0 +1,196 @@
+"""Finds the other results that are as right as the source's, because it made a decision at its boundary.
+
+The source is run again with the inputs of its thresholds, roundings and rankings nudged by the precision's noise.
+Whatever that changes may differ. Nothing else may.
+"""
+
+import logging
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import onnx_ir as ir
+
+from modelgym_cli.cpu.model import CpuModel
+from modelgym_cli.errors import InputError, ToolError
+from modelgym_cli.graph.analysis.decisions import (
+    RANKINGS,
+    Decision,
+    ancestors,
+    find_decisions,
+    may_decide,
+    picks_rows,
+    ranking_behind,
+)
+from modelgym_cli.graph.editing import HALF_TYPES
+from modelgym_cli.graph.precision.nudges import Controls, add_nudges
+from modelgym_cli.graph.precision.probes import exposed
+from modelgym_cli.graph.precision.retype import to_fp32
+from modelgym_cli.graph.randomness import random_nodes
+from modelgym_cli.graph.repair.normalize import normalize
+from modelgym_cli.graph.source import Source
+from modelgym_cli.metrics.boundaries import settle_among, settle_between, settle_indices, settle_tables
+from modelgym_cli.metrics.scale import logit, spread
+from modelgym_cli.tensors.feeds import Array, Feed
+
+_log = logging.getLogger(__name__)
+
+# Scores that carry no rounding error are nudged by this much of their spread, which lets exact ties go either way.
+_TIE_BREAK = 1e-6
+# A probability is also rounded where its logit is far out, by about this share of the noise.
+_PROBABILITY_RESOLUTION = 1 / 32
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Alternatives:
+    """The source's results on one input, with its decisions nudged."""
+
+    plain: Feed
+    """With no nudge. It also holds each decision's scores."""
+    widths: dict[Decision, Array]
+    nudged: list[Feed]
+    reversed: Feed
+
+
+class CloseCalls:
+    """Settles a model's outputs. It costs nothing until an output that follows a decision differs."""
+
+    def __init__(self, source: Source, noise: float) -> None:
+        self._source = source
+        self._noise = noise
+        self._last: tuple[Feed, _Alternatives] | None = None
+        # Extra runs would draw other random numbers than the run under test did.
+        self._may_decide = any(map(may_decide, source.model.graph)) and not random_nodes(source.model)
+
+    @cached_property
+    def _steerable(self) -> "_SteerableModel":
+        return _SteerableModel(self._source)
+
+    def settle(self, feed: Feed, expected: Feed, actual: Feed) -> Feed:
+        """Return the nearest right value of each output that a close call can change."""
+        differing = {name for name in expected if self._may_decide and self._differs(expected[name], actual[name])}
+        if not differing or not differing & self._steerable.decided.keys():
+            return {}
+        try:
+            if self._last is None or self._last[0] is not feed:
+                self._last = feed, self._steerable.run(feed, self._noise)
+        except (InputError, ToolError) as error:
+            # A nudged index can be out of range, for one. The source's own result then stands alone.
+            _log.debug("%s", error.message)
+            return {}
+        names = [name for name in expected if name in self._steerable.decided]
+        return self._settle(names, expected, actual, self._last[1])
+
+    def _differs(self, expected: Array, actual: Array) -> bool:
+        if expected.shape != actual.shape or expected.dtype.kind != "f":
+            return not np.array_equal(expected, actual)
+        return not np.allclose(actual.astype(np.float32), expected, rtol=self._noise / 4, atol=0)
+
+    def _settle(self, names: list[str], expected: Feed, actual: Feed, found: _Alternatives) -> Feed:
+        steerable = self._steerable
+        settled = {}
+        row_groups: dict[object, dict[str, int]] = {}
+        for name in names:
+            want, got = expected[name], actual[name]
+            others = [run[name] for run in found.nudged]
+            if name in steerable.indices and want.shape == got.shape and want.size:
+                decision = steerable.indices[name]
+                scores = found.plain[steerable.score_names[decision]]
+                widths = _width_of_each(scores, found.widths[decision])
+                settled[name] = settle_indices(want, got, scores, widths, decision.axis)
+            elif (axis := _row_axis(want, [*others, got], found.reversed[name])) is not None:
+                pickers = frozenset(filter(picks_rows, steerable.decided[name]))
+                row_groups.setdefault((pickers, want.shape[: axis + 1]), {})[name] = axis
+            elif all(array.shape == want.shape for array in (*others, got)):
+                is_choice = any(node.op_type in RANKINGS for node in steerable.decided[name])
+                settled[name] = (settle_among if is_choice else settle_between)(want, others, got)
+        for axes in row_groups.values():
+            settled |= settle_tables(axes, expected, found.nudged, actual, self._noise)
+        return settled
+
+
+def _width_of_each(scores: Array, coefficients: Array) -> Array:
+    """Compute what the nudged graph does: `a + b * x * (1 - x)`."""
+    if not coefficients[1]:
+        return np.broadcast_to(coefficients[0], scores.shape)
+    widths: Array = coefficients[0] + coefficients[1] * scores * (1 - scores)
+    return widths
+
+
+def _row_axis(expected: Array, others: list[Array], reversed_picks: Array) -> int | None:
+    """Return the axis that holds picked rows: the one whose size varies, or that flips when the picks are reversed."""
+    if any(array.ndim != expected.ndim for array in others):
+        return None
+    varying = [axis for axis, size in enumerate(expected.shape) if any(each.shape[axis] != size for each in others)]
+    if varying or reversed_picks.shape != expected.shape:
+        return varying[0] if len(varying) == 1 else None
+    changed = (~np.isclose(expected, reversed_picks, rtol=1e-3)).sum()
+    for axis in range(expected.ndim):
+        # Tied scores keep a few rows from flipping.
+        if (~np.isclose(np.flip(expected, axis), reversed_picks, rtol=1e-3)).sum() < changed / 4:
+            return axis
+    return None
+
+
+class _SteerableModel:
+    """The source, with inputs that nudge its decisions."""
+
+    def __init__(self, source: Source) -> None:
+        self._model = model = source.clone().model
+        normalize(model)
+        to_fp32(model, HALF_TYPES | {ir.DataType.DOUBLE})
+        self._decisions = find_decisions(model)
+        by_node = {decision.node: decision for decision in self._decisions}
+        pickers = set(filter(picks_rows, model.graph))
+        self.decided: dict[str, frozenset[ir.Node]] = {}
+        """The outputs that follow decisions, each with the nodes that make them."""
+        self.indices: dict[str, Decision] = {}
+        """The outputs that are a ranking's own indices."""
+        self.score_names: dict[Decision, str] = {}
+        for output in model.graph.outputs:
+            producer = output.producer()
+            behind = ancestors([producer]) if producer else set()
+            if deciding := behind & (by_node.keys() | pickers):
+                self.decided[output.name or ""] = frozenset(deciding)
+            if ranking := ranking_behind(output):
+                self.indices[output.name or ""] = by_node[ranking]
+
+    @cached_property
+    def _loaded(self) -> tuple[CpuModel, Controls]:
+        controls = add_nudges(self._model, self._decisions)
+        self.score_names = {decision: decision.scores.name or "" for decision in self._decisions}
+        with exposed(self._model, (decision.scores for decision in self._decisions)):
+            return CpuModel(self._model), controls
+
+    def run(self, feed: Feed, noise: float) -> _Alternatives:
+        """Run once to see the scores, twice with nudges in each direction, and once with picked rows reversed."""
+        session, controls = self._loaded
+
+        def steered(widths: dict[Decision, Array], *, is_second: bool = False, reverse: bool = False) -> Feed:
+            steering = {controls.second_round: np.array(is_second), controls.reverse: np.array(reverse)}
+            for decision, name in controls.widths.items():
+                # A threshold is pushed one way and then the other. A ranking always holds its winners back.
+                sign = -1 if is_second and not decision.is_ranking else 1
+                steering[name] = sign * widths.get(decision, np.zeros(2))
+            return session.run(feed | steering)
+
+        plain = steered({})
+        widths = {each: _coefficients(each, plain[name], noise) for each, name in self.score_names.items()}
+        # Whether a row is picked and which label it has are separate close calls, so each is also made alone.
+        of_pickers = {decision: width for decision, width in widths.items() if picks_rows(decision.node)}
+        of_others = {decision: width for decision, width in widths.items() if decision not in of_pickers}
+        nudged = []
+        for chosen in (widths, of_others, of_pickers) if of_pickers and of_others else (widths,):
+            nudged += [steered(chosen), steered(chosen, is_second=True)]
+        return _Alternatives(plain=plain, widths=widths, nudged=nudged, reversed=steered({}, reverse=True))
+
+
+def _coefficients(decision: Decision, scores: Array, noise: float) -> Array:
+    """Return how far rounding may move a decision's scores. A probability's error arises in its logit."""
+    if scores.dtype.kind != "f":
+        return np.zeros(2)
+    if not decision.is_computed:
+        return np.array([_TIE_BREAK * spread(scores), 0])
+    if decision.is_probability:
+        return np.array([noise * _PROBABILITY_RESOLUTION, noise * max(spread(logit(scores)), 1)])
+    return np.array([noise * spread(scores), 0])

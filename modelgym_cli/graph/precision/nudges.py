@@ -1,0 +1,137 @@
+"""Gives a graph extra inputs that push its decisions across their boundaries, as rounding errors might.
+
+    before:  y = Greater(x, 0.5)
+    after:   y = Greater(x + width(x), 0.5)
+
+    before:  i = TopK(x)
+    after:   i = TopK(x - 2 * width(x) * is_picked(x))        a runner-up within reach takes a winner's place
+
+With every new input at zero, the graph computes what it did before.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from modelgym_cli.graph.analysis.decisions import ROW_AXES, Decision, picks_rows
+from modelgym_cli.graph.editing import Editor, swap_names
+
+_FP32, _INT64 = ir.DataType.FLOAT, ir.DataType.INT64
+
+
+@dataclass(frozen=True, kw_only=True)
+class Controls:
+    """The names of the new inputs."""
+
+    widths: dict[Decision, str]
+    """For each decision, two floats [a, b], which give `width(x) = a + b * x * (1 - x)`."""
+    second_round: str
+    """A float. At 1, the runners-up that came in give way to those behind them too."""
+    reverse: str
+    """A bool that reverses the order of picked rows, which shows the axis that they lie along in each output."""
+
+
+def add_nudges(model: ir.Model, decisions: Sequence[Decision]) -> Controls:
+    """Make these decisions of a normalized fp32 model steerable, and return the inputs that steer them."""
+    editor = Editor(model)
+
+    def new_input(stem: str, dtype: ir.DataType, shape: list[int]) -> ir.Value:
+        model.graph.inputs.append(ir.val(editor.fresh(stem), dtype, shape))
+        return model.graph.inputs[-1]
+
+    second_round = new_input("nudge.second_round", _FP32, [])
+    reverse = new_input("nudge.reverse", ir.DataType.BOOL, [])
+    pickers = list(filter(picks_rows, model.graph))
+    widths = {}
+    for decision in decisions:
+        if decision.scores.dtype == _FP32:
+            coefficients = new_input("nudge.width", _FP32, [2])
+            widths[decision] = coefficients.name or ""
+            _nudge(_Nodes(editor, decision.node), decision, coefficients, second_round)
+    for node in pickers:
+        _make_reversible(editor, node, reverse, {decision.node: decision for decision in widths}.get(node))
+    return Controls(widths=widths, second_round=second_round.name or "", reverse=reverse.name or "")
+
+
+class _Nodes:
+    """Adds nodes just before one node."""
+
+    def __init__(self, editor: Editor, anchor: ir.Node) -> None:
+        self._editor = editor
+        self._anchor = anchor
+
+    def __call__(self, op: str, *inputs: Any, dtype: ir.DataType = _FP32, **attributes: Any) -> ir.Value:
+        """Add a node. A Python float among the inputs becomes an fp32 constant, and an integer an int64 one."""
+        return self._editor.before(self._anchor, op, [self._value(each) for each in inputs], "nudge", dtype, attributes)
+
+    def top_indices(self, scores: ir.Value, count: Any, axis: int, largest: int) -> ir.Value:
+        node = ir.node("TopK", [scores, self._value(count)], {"axis": axis, "largest": largest}, num_outputs=2)
+        for output in node.outputs:
+            output.name = self._editor.fresh("nudge")
+        node.name = self._editor.fresh("nudge/TopK")
+        self._anchor.prepend(node)
+        return node.outputs[1]
+
+    def _value(self, given: Any) -> ir.Value:
+        if isinstance(given, ir.Value):
+            return given
+        return self._editor.constant(
+            "nudge.constant", np.array(given, np.float32 if isinstance(given, float) else np.int64)
+        )
+
+
+def _nudge(add: _Nodes, decision: Decision, coefficients: ir.Value, second_round: ir.Value) -> None:
+    scores = decision.scores
+    width = add("Gather", coefficients, 0)
+    if decision.is_probability:
+        slope = add("Mul", scores, add("Sub", 1.0, scores))
+        width = add("Add", width, add("Mul", add("Gather", coefficients, 1), slope))
+    if not decision.is_ranking:
+        nudged = add("Add", scores, width)
+        if decision.node.op_type == "Cast":
+            # A value that is nudged out of the type's range would wrap around.
+            limits = np.iinfo(ir.DataType(decision.node.attributes.get_int("to", 0)).numpy())
+            nudged = add("Clip", nudged, float(limits.min), float(limits.max))
+        decision.node.replace_input_with(decision.slot, nudged)
+        return
+
+    node = decision.node
+    count = node.inputs[1] if node.op_type == "TopK" else [1]
+    largest = 0 if node.op_type == "ArgMin" else node.attributes.get_int("largest", 1)
+    # Either of two scores may be off by a width.
+    penalty = add("Mul", width, -2.0 if largest else 2.0)
+
+    def is_picked(ranked: ir.Value) -> ir.Value:
+        indices = add.top_indices(ranked, count, decision.axis, largest)
+        zeros = add("Expand", 0.0, add("Shape", scores, dtype=_INT64))
+        ones = add("Expand", 1.0, add("Shape", indices, dtype=_INT64))
+        return add("ScatterElements", zeros, indices, ones, axis=decision.axis)
+
+    winners = is_picked(scores)
+    runners_up = is_picked(add("Add", scores, add("Mul", penalty, winners)))
+    held_back = add("Max", winners, add("Mul", runners_up, second_round))
+    node.replace_input_with(0, add("Add", scores, add("Mul", penalty, held_back)))
+
+
+def _make_reversible(editor: Editor, node: ir.Node, reverse: ir.Value, decision: Decision | None) -> None:
+    """Let `reverse` flip a node's indices. A TopK's values are gathered anew, from the scores that were not nudged."""
+    axis = ROW_AXES.get(node.op_type, node.attributes.get_int("axis", -1))
+    readers = {output: output.uses() for output in node.outputs}
+    end = editor.node("Identity", [node.outputs[-1]], "nudge", _INT64)
+    node.append(end)
+    add = _Nodes(editor, end)
+    indices = node.outputs[-1]
+    flipped = add("Slice", indices, [-1], [np.iinfo(np.int64).min], [axis], [-1], dtype=_INT64)
+    replacements = {indices: add("Where", reverse, flipped, indices, dtype=_INT64)}
+    if decision is not None and node.op_type == "TopK":
+        replacements[node.outputs[0]] = add("GatherElements", decision.scores, replacements[indices], axis=axis)
+    for old, new in replacements.items():
+        for reader, slot in readers[old]:
+            reader.replace_input_with(slot, new)
+        if old.is_graph_output():
+            assert node.graph is not None
+            node.graph.outputs[list(node.graph.outputs).index(old)] = new
+            swap_names(old, new)

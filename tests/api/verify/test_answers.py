@@ -1,0 +1,126 @@
+"""verify passes right models whatever they end in, and reads the answers that a user would."""
+
+import numpy as np
+import pytest
+
+from modelgym_cli import InputError, PrecisionSettings, verify
+from tests.support import faults, graphs, heads
+
+KINDS = {
+    heads.yolo: ["detections"],
+    heads.yolo_in_rows: ["detections"],
+    heads.top_k_detector: ["detections", "classes", "discrete"],
+    heads.detr: ["detections", "classes"],
+    heads.classifier: ["classes"],
+    heads.offset_logits: ["classes"],
+    heads.offset_before_relu: ["values"],
+    heads.masked_logits: ["classes"],
+    heads.probabilities: ["classes"],
+    heads.regression: ["values"],
+    heads.embedder: ["embedding"],
+    heads.reranker: ["score"],
+    heads.labeller: ["discrete"],
+    heads.picked_rows: ["values"],
+    heads.threshold_mask: ["discrete"],
+    heads.thresholded_scores: ["values"],
+    heads.uint8_image: ["discrete"],
+    heads.empty_map: ["values"],
+    heads.sparse_map: ["values"],
+    heads.segmenter: ["discrete"],
+    heads.kept_rows: ["values"],
+}
+
+
+def problems(result):
+    return [output.problem for stage in result.stages for output in stage.outputs if output.problem]
+
+
+def first_output(result, stage="engine"):
+    return next(each for each in result.stages if each.name == stage).outputs[0]
+
+
+@pytest.mark.parametrize("precision", ["fp16", "bf16"])
+@pytest.mark.parametrize("make", KINDS)
+def test_a_right_graph_passes_and_is_read_as_what_it_is(make, precision):
+    result = verify(make("m.onnx"), no_engine=True, precision=precision, samples=200)
+    assert problems(result) == []
+    assert [output.kind for output in result.stages[0].outputs] == KINDS[make]
+
+
+@pytest.mark.parametrize("make", [heads.classifier, heads.embedder, heads.reranker, heads.threshold_mask, heads.yolo])
+def test_a_right_int8_graph_passes(make):
+    samples = graphs.samples(make("m.onnx"), 64, seed=5)
+    settings = PrecisionSettings("int8", calib_data=[samples])
+    assert problems(verify("m.onnx", no_engine=True, precision=settings)) == []
+
+
+@pytest.mark.parametrize("make", [heads.threshold_mask, heads.uint8_image, heads.segmenter, heads.labeller])
+def test_close_calls_lower_the_agreement_and_do_not_fail(make):
+    result = verify(make("m.onnx"), no_engine=True, precision="bf16", samples=1000)
+    assert result.passed
+    assert 0.5 < first_output(result, "graph").agreement < 1
+    assert (
+        "are the source's, under"
+        in problems(verify("m.onnx", no_engine=True, precision="bf16", samples=1000, min_agreement=1))[0]
+    )
+
+
+@pytest.mark.parametrize(
+    ("fault", "cause"),
+    [
+        ("every detection score is 0", "in the values from 'all_scores'"),
+        ("boxes moved by 2 pixels", "detections changed"),
+        ("DETR's boxes moved by 1%", "detections changed"),
+        ("the runner-up class wins", "top classes changed"),
+        ("the small target is 0", "in the values from 'y' at 1/"),
+    ],
+)
+def test_a_failure_names_what_a_user_would_see(fault, cause):
+    assert cause in first_output(verify(*faults.plant(fault, "."))).problem
+
+
+def test_picked_rows_may_come_in_any_order():
+    path = heads.picked_rows("m.onnx")
+    assert verify(path, faults.Planted(path, faults.output(lambda y: y[:, ::-1]))).passed
+
+
+def test_a_reranker_that_loses_the_order_fails_within_int8s_error():
+    path = heads.reranker("m.onnx")
+    result = first_output(verify(path, faults.Planted(path, faults.noisy(0.6)), precision="int8", max_error=5))
+    assert "orders of two samples changed" in result.problem
+
+
+def test_a_detector_that_finds_nothing_says_that_no_box_was_matched():
+    path = heads.yolo("m.onnx")
+    result = verify(path, no_engine=True, data=[{"image": np.zeros((2, 3, 32, 32), np.float32)}])
+    assert result.passed
+    assert "found no objects" in result.notes[0]
+
+
+def noisy_model(outputs="float[n, 8] y"):
+    text = f"""g (float[n, 8] x, float gain) => ({outputs}) {{
+        mean = MatMul(x, w) noise = RandomNormalLike(mean) scaled = Mul(noise, gain) y = Add(mean, scaled) }}"""
+    return graphs.write("m.onnx", text, w=graphs.normal(8, 8))
+
+
+def test_graphs_on_the_cpu_get_the_same_noise():
+    result = verify(noisy_model(), no_engine=True)
+    assert result.passed
+    assert "'node_noise' (RandomNormalLike)" in result.notes[0]
+    assert verify("m.onnx", "m.onnx").passed
+
+
+def test_an_engine_is_refused_only_for_outputs_that_the_noise_reaches():
+    path = noisy_model("float[n, 8] y, float[n, 8] mean")
+    with pytest.raises(InputError, match=r"(?s)RandomNormalLike.*--ignore-output y$"):
+        verify(path, faults.Planted(path))
+    assert verify(path, faults.Planted(path), ignore_output=["y"]).passed
+    assert verify(path, faults.Planted(path), data=[{"x": graphs.normal(4, 8), "gain": graphs.f32(0)}]).passed
+
+
+def test_outputs_of_two_sizes_may_share_an_axis_name():
+    text = """g (float[n, 1, 8, 8] x) => (float[n, size] a, float[n, size] b) {
+        half = MaxPool<kernel_shape = [2, 2], strides = [2, 2]>(x) flat_a = Flatten(half) a = Sigmoid(flat_a)
+        quarter = MaxPool<kernel_shape = [2, 2], strides = [2, 2]>(half) flat_b = Flatten(quarter)
+        b = Sigmoid(flat_b) }"""
+    assert verify(graphs.write("m.onnx", text), no_engine=True).passed

@@ -1,0 +1,185 @@
+"""Small seeded models that end as real ones do: in boxes, classes, masks, rankings and embeddings."""
+
+import numpy as np
+
+from tests.support.graphs import f32, i64, normal, write
+
+_FEATURES = "stem = Conv<strides = [4, 4]>(image, w_stem) features = Relu(stem)"
+_HIDDEN = "first = MatMul(x, w_first) hidden = Relu(first)"
+
+
+def _on_images(path, outputs, body, batch="batch", **weights):
+    text = f"g (float[{batch}, 3, 32, 32] image) => ({outputs}) {{ {_FEATURES} {body} }}"
+    return write(path, text, w_stem=normal(16, 3, 4, 4, scale=0.2), **weights)
+
+
+def _on_vectors(path, outputs, body, **weights):
+    text = f"g (float[batch, 64] x) => ({outputs}) {{ {_HIDDEN} {body} }}"
+    return write(path, text, w_first=normal(64, 128, scale=0.17), **weights)
+
+
+_BOXES_AND_SCORES = """
+    raw_boxes = Conv(features, w_boxes) unit_boxes = Sigmoid(raw_boxes) pixel_boxes = Mul(unit_boxes, extent)
+    raw_scores = Conv(features, w_scores, b_scores) all_scores = Sigmoid(raw_scores)
+    joined = Concat<axis = 1>(pixel_boxes, all_scores) columns = Reshape(joined, flat)"""
+
+
+def _detector_weights():
+    """Boxes are about 20 pixels wide in an image of 640, and few scores are high."""
+    return {
+        "w_boxes": normal(4, 16, 1, 1, seed=1, scale=0.3),
+        "extent": f32([640, 640, 40, 40]).reshape(4, 1, 1),
+        "w_scores": normal(20, 16, 1, 1, seed=2, scale=0.5),
+        "b_scores": np.full(20, -4, np.float32),
+        "flat": i64([0, 24, 64]),
+    }
+
+
+def yolo(path):
+    body = f"{_BOXES_AND_SCORES} output0 = Identity(columns)"
+    return _on_images(path, "float[batch, 24, 64] output0", body, **_detector_weights())
+
+
+def yolo_in_rows(path):
+    body = f"{_BOXES_AND_SCORES} output0 = Transpose<perm = [0, 2, 1]>(columns)"
+    return _on_images(path, "float[batch, 64, 24] output0", body, **_detector_weights())
+
+
+def top_k_detector(path):
+    """Gives the 16 best candidates' boxes, scores and labels as three outputs."""
+    body = f"""{_BOXES_AND_SCORES} rows = Transpose<perm = [0, 2, 1]>(columns)
+        every_box, every_score = Split<axis = 2>(rows, widths)
+        best = ReduceMax<axes = [2], keepdims = 0>(every_score)
+        every_label = ArgMax<axis = 2, keepdims = 0>(every_score)
+        scores, picks = TopK(best, k) column = Unsqueeze(picks, last) four = Tile(column, repeats)
+        boxes = GatherElements<axis = 1>(every_box, four) labels = GatherElements<axis = 1>(every_label, picks)"""
+    outputs = "float[batch, 16, 4] boxes, float[batch, 16] scores, int64[batch, 16] labels"
+    constants = {"widths": i64([4, 20]), "k": i64([16]), "last": i64([2]), "repeats": i64([1, 1, 4])}
+    return _on_images(path, outputs, body, **_detector_weights(), **constants)
+
+
+def detr(path):
+    """Gives boxes as a centre and a size from 0 to 1, and logits whose last class is "no object"."""
+    body = """flat = Reshape(features, shape) queries = Transpose<perm = [0, 2, 1]>(flat)
+        raw = MatMul(queries, w_boxes) unit = Sigmoid(raw) pred_boxes = Mul(unit, extent)
+        unbiased = MatMul(queries, w_classes) logits = Add(unbiased, b_classes)"""
+    return _on_images(
+        path,
+        "float[batch, 64, 4] pred_boxes, float[batch, 64, 6] logits",
+        body,
+        shape=i64([0, 16, 64]),
+        w_boxes=normal(16, 4, seed=1, scale=0.3),
+        extent=f32([1, 1, 0.07, 0.07]),
+        w_classes=normal(16, 6, seed=2, scale=0.5),
+        b_classes=f32([0, 0, 0, 0, 0, 4]),
+    )
+
+
+def _classifier(path, tail, output="logits", **weights):
+    body = f"raw = MatMul(hidden, w_last) {output} = {tail}"
+    return _on_vectors(path, f"float[batch, 10] {output}", body, w_last=normal(128, 10, seed=1, scale=0.12), **weights)
+
+
+def classifier(path):
+    return _classifier(path, "Identity(raw)")
+
+
+def offset_logits(path):
+    return _classifier(path, "Add(raw, offset)", "y", offset=f32(60))
+
+
+def offset_before_relu(path):
+    """The graph's last nodes do not show this offset."""
+    body = "raw = MatMul(hidden, w_last) raised = Add(raw, offset) y = Relu(raised)"
+    return _on_vectors(path, "float[batch, 32] y", body, w_last=normal(128, 32, seed=1, scale=0.12), offset=f32(12))
+
+
+def masked_logits(path):
+    return _classifier(path, "Where(banned, filler, raw)", banned=np.arange(10) % 4 == 0, filler=f32(-1e4))
+
+
+def probabilities(path):
+    return _classifier(path, "Softmax(raw)", "y")
+
+
+def regression(path):
+    """Predicts a price in thousands, a temperature and a rate in thousandths."""
+    weights = normal(128, 3, seed=1, scale=0.12) * f32([2000, 1, 0.01])
+    return _on_vectors(path, "float[batch, 3] y", "y = MatMul(hidden, w_last)", w_last=weights)
+
+
+def embedder(path):
+    body = "raw = MatMul(hidden, w_last) y = LpNormalization(raw)"
+    return _on_vectors(path, "float[batch, 96] y", body, w_last=normal(128, 96, seed=1, scale=0.1))
+
+
+def reranker(path):
+    return _on_vectors(path, "float[batch, 1] logits", "logits = MatMul(hidden, w)", w=normal(128, 1, scale=0.12))
+
+
+def labeller(path):
+    """Looks the top class up in a table of ids."""
+    body = "raw = MatMul(hidden, w_last) top = ArgMax<axis = 1, keepdims = 0>(raw) label = Gather(ids, top)"
+    weights = {"w_last": normal(128, 10, seed=1, scale=0.12), "ids": i64([7, 3, 9, 1, 5, 0, 8, 2, 6, 4])}
+    return _on_vectors(path, "int64[batch] label", body, **weights)
+
+
+def picked_rows(path):
+    body = "raw = MatMul(hidden, w_last) best, picks = TopK(raw, k) rows = Gather(table, picks)"
+    weights = {"w_last": normal(128, 500, seed=1, scale=0.12), "k": i64([50]), "table": normal(500, 4, seed=2)}
+    return _on_vectors(path, "float[batch, 50, 4] rows", body, **weights)
+
+
+def two_experts(path):
+    """Has a TopK of 2 inside and two outputs, whose order is no matter of a TopK's."""
+    body = """gates = MatMul(hidden, w_gates) best, picks = TopK(gates, k) chosen = Gather(experts, picks)
+        y = ReduceSum<keepdims = 0>(chosen, axis)"""
+    weights = {"w_gates": normal(128, 8, seed=1, scale=0.12), "k": i64([2]), "experts": normal(8, 2, seed=2)}
+    return _on_vectors(path, "float[batch, 2] y", body, axis=i64([1]), **weights)
+
+
+def _pixel_map(path, output_type, tail, bias=0, **weights):
+    body = f"raw = Conv(features, w_map, b_map) chance = Sigmoid(raw) {tail}"
+    weights |= {"w_map": normal(3, 16, 1, 1, seed=1, scale=0.4), "b_map": np.full(3, bias, np.float32)}
+    return _on_images(path, f"{output_type}[batch, 3, 8, 8] y", body, **weights)
+
+
+def threshold_mask(path):
+    return _pixel_map(path, "bool", "y = Greater(chance, half)", half=f32(0.5))
+
+
+def thresholded_scores(path):
+    return _pixel_map(
+        path, "float", "keep = Greater(chance, half) y = Where(keep, chance, zero)", half=f32(0.5), zero=f32(0)
+    )
+
+
+def uint8_image(path):
+    return _pixel_map(path, "uint8", "scaled = Mul(chance, top) y = Cast<to = 2>(scaled)", top=f32(255))
+
+
+def empty_map(path):
+    """Its probabilities are all near zero, as a text detector's are on an image with no text."""
+    return _pixel_map(path, "float", "y = Identity(chance)", bias=-17)
+
+
+def sparse_map(path):
+    return _pixel_map(path, "float", "y = Identity(chance)", bias=-4)
+
+
+def segmenter(path):
+    body = "raw = Conv(features, w_map) y = ArgMax<axis = 1, keepdims = 0>(raw)"
+    return _on_images(path, "int64[batch, 8, 8] y", body, w_map=normal(12, 16, 1, 1, seed=1, scale=0.4))
+
+
+def kept_rows(path):
+    """Gives as many rows as have a score over a threshold."""
+    body = """raw = MatMul(hidden, w_last) flat = Reshape(raw, all) keep = Greater(flat, limit)
+        found = NonZero(keep) places = Squeeze(found, first_axis) y = Gather(flat, places)"""
+    weights = {
+        "w_last": normal(128, 200, seed=1, scale=0.12),
+        "all": i64([-1]),
+        "limit": f32(1),
+        "first_axis": i64([0]),
+    }
+    return _on_vectors(path, "float[count] y", body, **weights)
