@@ -22,8 +22,34 @@ def convert_opset(model: ir.Model, target: int) -> None:
     """
     if opset_of(model) == 18 and target < 18:
         _lower_18_to_17(model)
-    if opset_of(model) != target:
-        _convert_with_onnx(model, target)
+    if opset_of(model) == target:
+        return
+    # ONNX's converter changes what these two operators compute, and does not say so.
+    if opset_of(model) < 9 <= target and any(op_of(node) == "Scan" for node in model.graph.all_nodes()):
+        raise _refusal(model, target, "Scan has a batch axis at opset 8, and none after it.")
+    shrinking = _shrinking_nearest_resizes(model, target) if opset_of(model) == 10 < target else set()
+    _convert_with_onnx(model, target)
+    for node in model.graph.all_nodes():
+        if op_of(node) == "Resize" and node.outputs[0].name in shrinking:
+            node.attributes["nearest_mode"] = ir.AttrString("nearest_mode", "ceil")
+
+
+def _shrinking_nearest_resizes(model: ir.Model, target: int) -> set[str | None]:
+    """Return the names of the outputs of the nearest Resize nodes whose constant scales shrink an axis.
+
+    At opset 10 these round a coordinate up, and those that enlarge round it down. The converter makes all round down.
+    """
+    names = set()
+    for node in model.graph.all_nodes():
+        if op_of(node) != "Resize" or node.attributes.get_string("mode", "nearest") != "nearest":
+            continue
+        scales = constant_array(input_at(node, 1))
+        if scales is None or scales.min() >= 1:
+            continue
+        if scales.max() > 1:
+            raise _refusal(model, target, f"Resize '{node.name}' shrinks one axis and enlarges another.")
+        names.add(node.outputs[0].name)
+    return names
 
 
 def _convert_with_onnx(model: ir.Model, target: int) -> None:

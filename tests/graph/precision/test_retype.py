@@ -1,9 +1,11 @@
 import numpy as np
+import pytest
 
 from modelgym_cli import TensorRTBuilder
-from tests.support.graphs import normal, rewritten, write
+from tests.support.graphs import normal, rewritten, run_rounded, write
 from tests.support.precision import (
     FP16,
+    FP32,
 )
 
 
@@ -21,3 +23,20 @@ def test_float64_is_narrowed(tmp_path):
     manifest = TensorRTBuilder("fp32").build(path).manifest
     assert manifest.inputs[0].dtype == "float32"
     assert "float64" in manifest.precision.notes[0]
+
+
+@pytest.mark.parametrize("precision", ["none", "fp32"])
+def test_a_bit_cast_keeps_its_16_bit_types_when_the_rest_is_widened(precision):
+    text = """g (float16[4] x) => (int32[4] bits, float16[4] y) {
+        doubled = Add(x, x) raw = BitCast<to = 5>(doubled) bits = Cast<to = 6>(raw)
+        back = BitCast<to = 10>(raw) y = Neg(back) }"""
+    x = normal(4).astype(np.float16)
+    outputs = run_rounded(rewritten(write("m.onnx", text, opset=26), precision)[0], x=x)
+    np.testing.assert_array_equal(outputs["bits"], (x + x).view(np.int16))
+    np.testing.assert_array_equal(outputs["y"], -(x + x))
+
+
+def test_an_attribute_that_asks_for_float64_is_narrowed():
+    text = "g (float[1, 2, 4, 8] x) => (float[1, 2, 4, 8] y) { y = Attention<softmax_precision = 11>(x, x, x) }"
+    model, _ = rewritten(write("m.onnx", text, opset=23), "none")
+    assert model.graph[0].attributes.get_int("softmax_precision") == FP32

@@ -1,7 +1,7 @@
 import pytest
 
 from modelgym_cli.graph.repair.opset import OpsetError, convert_opset
-from tests.support.graphs import error_of, i64, normal, write
+from tests.support.graphs import error_of, f32, i64, normal, write
 from tests.support.precision import (
     node,
     normalized,
@@ -29,3 +29,26 @@ def test_a_node_that_needs_opset_18_is_named():
     with pytest.raises(OpsetError, match="ReduceMean 'node_y' has axes that are not constant"):
         convert_opset(model, 17)
     assert model.opset_imports[""] == 18
+
+
+def resize_at_opset_10(scales):
+    text = "g (float[1, 1, 5, 6] x) => (float[1, 1, height, width] y) { y = Resize(x, scales) }"
+    return write("m.onnx", text, opset=10, scales=f32([1, 1, *scales]))
+
+
+@pytest.mark.parametrize("scales", [(0.6, 0.6), (1, 0.7), (1.5, 2)])
+def test_a_nearest_resize_of_opset_10_picks_the_same_pixels(scales):
+    assert error_of(resize_at_opset_10(scales), {"x": normal(1, 1, 5, 6)}, "fp32")[0] == 0
+
+
+def test_a_resize_that_no_later_opset_can_express_is_refused():
+    with pytest.raises(OpsetError, match="'node_y' shrinks one axis and enlarges another"):
+        normalized(resize_at_opset_10((0.6, 1.5)))
+
+
+def test_a_scan_of_opset_8_is_refused_and_does_not_lose_its_batch_axis():
+    text = """g (float[1, 2] start, float[1, 3, 2] x) => (float[1, 2] y) {
+        y = Scan<num_scan_inputs = 1, body = step (float[2] total, float[2] row) => (float[2] sum) {
+            sum = Add(total, row) }>("", start, x) }"""
+    with pytest.raises(OpsetError, match="Scan has a batch axis"):
+        normalized(write("m.onnx", text, opset=8))
