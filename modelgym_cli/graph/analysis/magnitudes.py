@@ -13,7 +13,7 @@ _LONGEST_CONTROL_VECTOR = 256
 # A constant that reaches this and has no positive value is an attention mask.
 _STORED_MASK_VALUE = -1e4
 
-_NORMALIZATIONS = {
+NORMALIZATIONS = {
     "GroupNormalization",
     "InstanceNormalization",
     "LayerNormalization",
@@ -23,7 +23,7 @@ _NORMALIZATIONS = {
 }
 _SATURATING = {"Atan", "Erf", "HardSigmoid", "Hardmax", "Sigmoid", "Sign", "Softmax", "Softsign", "Tanh"}
 # Their results are of modest size whatever goes in.
-BOUNDED = frozenset(_NORMALIZATIONS | _SATURATING | {"Cos", "Log", "Sin"})
+BOUNDED = frozenset(NORMALIZATIONS | _SATURATING | {"Cos", "Log", "Sin"})
 
 
 @dataclass(frozen=True, kw_only=True)

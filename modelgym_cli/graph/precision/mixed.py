@@ -1,26 +1,28 @@
 """Decides which nodes of an fp32 graph can run in 16 bits, and converts them.
 
-    before:  x -> Pow -> ReduceMean -> Sqrt -> Div -> MatMul -> y
-    after:   x -> Pow -> ReduceMean -> Sqrt -> Div -> Cast(fp16) -> MatMul -> Cast(fp32) -> y
+    before:  x -> Sub -> Div -> MatMul -> y
+    after:   x -> Sub -> Div -> Cast(fp16) -> MatMul -> Cast(fp32) -> y
 
-Here the MatMul runs in fp16, and the nodes before it stay in fp32 because the squares could overflow.
+Here the MatMul runs in fp16, and the nodes before it stay in fp32 because the input could be of any size.
 
 A node is converted unless one of `_RULES` gives a reason to keep it wider. To add a rule, write a function like those
-at the end of this file and list it there. What spans several nodes is worked out once, by `patterns.py` and
-`overflow.py`, and reaches the rules through `_GraphFacts`.
+at the end of this file and list it there. What spans several nodes is worked out once, by `exact.py`,
+`patterns.py` and `overflow.py`, and reaches the rules through `_GraphFacts`.
 """
 
 import fnmatch
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 import onnx_ir as ir
 
 from modelgym_cli.errors import InputError, choices_hint
 from modelgym_cli.formats.rewrite_report import KeptNode, SdkCapabilities
+from modelgym_cli.graph.analysis.dataflow import SELECTS_VALUES, Dataflow
 from modelgym_cli.graph.analysis.magnitudes import Magnitudes, is_float
 from modelgym_cli.graph.editing import READS_SHAPE_ONLY, op_of, opset_of, tensors_of
 from modelgym_cli.graph.precision.cast import apply_types
+from modelgym_cli.graph.precision.exact import DECISIONS, find_exact_nodes
 from modelgym_cli.graph.precision.masks import MASK_MAGNITUDE, find_masks, soften_masks
 from modelgym_cli.graph.precision.operators import why_unsupported
 from modelgym_cli.graph.precision.overflow import find_out_of_range
@@ -72,7 +74,7 @@ def convert_floats(
         amax: The measured amax of tensors, by name. It is empty when there is no data.
         capabilities: What the target SDK can build.
     """
-    facts = _GraphFacts(model, target, amax)
+    facts = _GraphFacts(model, target, amax, keep)
     opset = opset_of(model)
     kept = []
     for node in facts.float_nodes:
@@ -106,7 +108,7 @@ class _KeepWider:
 class _GraphFacts:
     """What the rules know about the graph around a node."""
 
-    def __init__(self, model: ir.Model, target: ir.DataType, amax: Mapping[str, float]) -> None:
+    def __init__(self, model: ir.Model, target: ir.DataType, amax: Mapping[str, float], keep: Collection[str]) -> None:
         self.float_nodes = [node for node in model.graph.all_nodes() if _computes_with_floats(node)]
         self.magnitudes = Magnitudes(model)
         self.masking = find_masks(model, self.magnitudes, MASK_MAGNITUDE[target], amax)
@@ -114,6 +116,8 @@ class _GraphFacts:
         self.operands = {node: _float_operands(node, masks) for node in self.float_nodes}
         """Each node's float inputs, apart from the masks that `soften_masks` will clip to the target's range."""
         self.out_of_range = find_out_of_range(self.operands, target, self.magnitudes, amax, self.masking.masked_scores)
+        wide = {node for node in self.float_nodes if node.name in keep or node in self.out_of_range}
+        self.exact = find_exact_nodes(Dataflow(model, self.magnitudes), wide)
         self.centering = find_centering(model)
         self.logs_of_probabilities = find_logs_of_probabilities(model)
         self.loop_state: set[ir.Value] = set()
@@ -187,6 +191,16 @@ def _updates_loop_state(node: ir.Node, facts: _GraphFacts) -> _KeepWider | None:
     return None
 
 
+def _gains_nothing(node: ir.Node, facts: _GraphFacts) -> _KeepWider | None:
+    if node not in facts.exact:
+        return None
+    # Choosing among values that are rounded already loses nothing more.
+    is_rounded = all(value.producer() in facts.narrowed for value in facts.operands[node])
+    if is_rounded and op_of(node) in SELECTS_VALUES | DECISIONS:
+        return None
+    return _KeepWider(reason=facts.exact[node])
+
+
 def _is_out_of_range(node: ir.Node, facts: _GraphFacts) -> _KeepWider | None:
     if node in facts.out_of_range:
         return _KeepWider(reason=facts.out_of_range[node], range_only=True)
@@ -208,6 +222,7 @@ _RULES: tuple[Callable[[ir.Node, _GraphFacts], _KeepWider | None], ...] = (
     _centres_for_normalization,
     _takes_log_of_probability,
     _updates_loop_state,
+    _gains_nothing,
     _is_out_of_range,
     _is_discrete_on_fp32_input,
 )

@@ -14,13 +14,14 @@ from dataclasses import dataclass, replace
 
 import onnx_ir as ir
 
+from modelgym_cli.graph.analysis.folding import FP16_LARGEST, FP16_SMALLEST_NORMAL, vanishes
 from modelgym_cli.graph.analysis.magnitudes import BOUNDED, Magnitudes, fill_value
-from modelgym_cli.graph.editing import MATMULS_AND_CONVS, MOVES_VALUES, op_of
+from modelgym_cli.graph.editing import MATMULS_AND_CONVS, MOVES_VALUES, constant_array, inputs_of, op_of, users_of
 from modelgym_cli.graph.precision.patterns import is_square
 from modelgym_cli.graph.precision.summary import FLOAT_LABELS
 
-_SMALLEST_NORMAL = {ir.DataType.FLOAT16: 2.0**-14, ir.DataType.BFLOAT16: 2.0**-126}
-_LARGEST = {ir.DataType.FLOAT16: 65504.0, ir.DataType.BFLOAT16: 3.389e38}
+_SMALLEST_NORMAL = {ir.DataType.FLOAT16: FP16_SMALLEST_NORMAL, ir.DataType.BFLOAT16: 2.0**-126}
+_LARGEST = {ir.DataType.FLOAT16: FP16_LARGEST, ir.DataType.BFLOAT16: 3.389e38}
 # Samples never show the worst case, so a measured amax must leave this much room.
 _HEADROOM = 2
 
@@ -123,7 +124,24 @@ class _RiskTracker:
             return _Risk(cause=_CAN_OVERFLOW[op_of(node)])
         if is_square(node):
             return _Risk(cause="a square can overflow")
+        if op_of(node) == "Conv" and any(self._shrinks(user) for user in users_of(node.outputs[0])):
+            return _Risk(cause="a result that is scaled far down may be large")
         return None
+
+    def _shrinks(self, node: ir.Node) -> bool:
+        """Return whether the node has a factor too small for the type, or a divisor or a variance too large."""
+        op = op_of(node)
+        if op in ("BatchNormalization", "Div"):
+            divisor = self._magnitudes.constant(inputs_of(node)[-1])
+            if divisor is not None and divisor.amax > _LARGEST[self._target]:
+                return True
+        return op != "Div" and any(self._is_tiny_factor(node, value) for value in inputs_of(node))
+
+    def _is_tiny_factor(self, node: ir.Node, operand: ir.Value) -> bool:
+        op = op_of(node)
+        is_factor = op in ("Div", "Mul") or (op == "BatchNormalization" and operand is node.inputs[1])
+        factors = constant_array(operand) if is_factor else None
+        return factors is not None and vanishes(factors, _SMALLEST_NORMAL[self._target])
 
     def _constant_risk(self, node: ir.Node, operand: ir.Value) -> _Risk | None:
         constant = self._magnitudes.constant(operand)
@@ -132,13 +150,16 @@ class _RiskTracker:
         op = op_of(node)
         is_divisor = op == "Div" and operand is node.inputs[1]
         if constant.amax > _LARGEST[self._target]:
-            # A bound or a divisor does not make the result large.
-            is_harmless = is_divisor or op in ("Clip", "Max", "Min")
+            # A bound, a divisor or a statistic does not make the result large.
+            is_statistic = op == "BatchNormalization" and operand in node.inputs[3:]
+            is_harmless = is_divisor or is_statistic or op in ("Clip", "Max", "Min")
             return _Risk(cause=self._describe(constant.amax, "large"), is_certain=not is_harmless)
         # A tiny bias is harmless. A tiny epsilon or factor is not.
-        is_epsilon_or_factor = constant.is_single_value or op in ("Mul", "Div")
-        if is_epsilon_or_factor and 0 < constant.amax < _SMALLEST_NORMAL[self._target]:
+        is_tiny = 0 < constant.amax < _SMALLEST_NORMAL[self._target]
+        if is_tiny and (constant.is_single_value or op in ("Mul", "Div")):
             return _Risk(cause=self._describe(constant.amax, "small"), is_certain=is_divisor)
+        if self._is_tiny_factor(node, operand):
+            return _Risk(cause=f"some factors are too small for {FLOAT_LABELS[self._target]}", is_certain=is_divisor)
         return None
 
     def _describe(self, constant: float, fault: str) -> str:
@@ -157,7 +178,7 @@ def _ends_risk(node: ir.Node, risk: _Risk, incoming: Sequence[_Risk]) -> bool:
         return not _inverts(node)
     if op == "Mul":
         return any(each.is_inverse for each in incoming)
-    return op in MATMULS_AND_CONVS
+    return op in MATMULS_AND_CONVS or op == "BatchNormalization"
 
 
 def _inverts(node: ir.Node) -> bool:

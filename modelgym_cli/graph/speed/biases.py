@@ -4,8 +4,19 @@ Before:  y = MatMul(x, weight) + bias
 After:   y = Gemm(x, weight, bias)
 """
 
+import onnx_ir as ir
+
+from modelgym_cli.graph.analysis.dataflow import precedes_layer
+from modelgym_cli.graph.analysis.folding import (
+    LEAVES_FP16_RANGE,
+    SWAMPS_RESULT,
+    channel_norms,
+    overflows_fp16,
+    swamps,
+)
+from modelgym_cli.graph.editing import constant_array
 from modelgym_cli.graph.speed.context import PROTECTED, RewriteContext
-from modelgym_cli.graph.speed.linear import as_linear, is_bias_for, set_bias
+from modelgym_cli.graph.speed.linear import Linear, as_linear, is_bias_for, set_bias
 from modelgym_cli.graph.speed.patterns import constant, match, op
 
 _MATMUL = op("MatMul")
@@ -24,9 +35,22 @@ def fold_biases(context: RewriteContext) -> None:
         found = match(_BIASED, add.outputs[0])
         if found is None or not is_bias_for(linear, found[_BIAS]):
             continue
-        if not context.may_change(matmul, add):
-            context.decline(PROTECTED)
+        if reason := _skip_reason(context, linear, add, found[_BIAS]):
+            context.decline(reason)
             continue
         set_bias(matmul, found[_BIAS])
         context.supersede(add.outputs[0], result)
         context.applied += 1
+
+
+def _skip_reason(context: RewriteContext, linear: Linear, add: ir.Node, bias: ir.Value) -> str | None:
+    if not context.may_change(linear.node, add):
+        return PROTECTED
+    # Left apart, the Add can stay in fp32 without the MatMul.
+    offset = constant_array(bias)
+    assert offset is not None
+    if overflows_fp16(offset):
+        return LEAVES_FP16_RANGE
+    if not precedes_layer(add.outputs[0]) and swamps(offset, channel_norms(linear.read_weight(), 1)):
+        return SWAMPS_RESULT
+    return None

@@ -9,6 +9,16 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
+from modelgym_cli.graph.analysis.dataflow import precedes_layer
+from modelgym_cli.graph.analysis.folding import (
+    LEAVES_FP16_RANGE,
+    SWAMPS_RESULT,
+    channel_amax,
+    channel_norms,
+    leaves_fp16_range,
+    overflows_fp16,
+    swamps,
+)
 from modelgym_cli.graph.editing import constant_array, input_at, inputs_of, lazy_tensor
 from modelgym_cli.graph.speed.context import PROTECTED, RewriteContext
 from modelgym_cli.graph.speed.patterns import match, op, tensor
@@ -28,6 +38,11 @@ class _ChannelStep:
     conv: ir.Node
     kernel: ir.TensorProtocol
     bias: Array
+
+    @property
+    def folded_bias(self) -> Array:
+        bias: Array = self.bias * self.numbers if self.node.op_type == "Mul" else self.bias + self.numbers
+        return bias
 
 
 def fold_channel_scales(context: RewriteContext) -> None:
@@ -63,6 +78,13 @@ def _skip_reason(context: RewriteContext, step: _ChannelStep) -> str | None:
         return PROTECTED
     if step.kernel.dtype != ir.DataType.FLOAT:
         return "the convolution's weights are not fp32"
+    if overflows_fp16(step.folded_bias):
+        return LEAVES_FP16_RANGE
+    if step.node.op_type == "Mul":
+        amax = channel_amax(step.kernel.numpy(), 0)
+        return LEAVES_FP16_RANGE if leaves_fp16_range(amax, amax * step.numbers) else None
+    if not precedes_layer(step.node.outputs[0]) and swamps(step.numbers, channel_norms(step.kernel.numpy(), 0)):
+        return SWAMPS_RESULT
     return None
 
 
@@ -73,10 +95,7 @@ def _fold(context: RewriteContext, step: _ChannelStep) -> None:
         factors = step.numbers.reshape((-1,) + (1,) * (len(shape) - 1))
         scaled = lazy_tensor(lambda: kernel.numpy() * factors, kernel.dtype, shape)
         conv.replace_input_with(1, context.editor.constant(f"{conv.name}.kernel", scaled))
-        bias = step.bias * step.numbers
-    else:
-        bias = step.bias + step.numbers
     conv.resize_inputs(3)
-    conv.replace_input_with(2, context.editor.constant(f"{conv.name}.bias", bias))
+    conv.replace_input_with(2, context.editor.constant(f"{conv.name}.bias", step.folded_bias))
     context.supersede(step.node.outputs[0], conv.outputs[0])
     context.graph.remove(step.node, safe=True)

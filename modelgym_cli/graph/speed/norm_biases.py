@@ -15,6 +15,10 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
+from modelgym_cli.graph.analysis.folding import (
+    LEAVES_FP16_RANGE,
+    overflows_fp16,
+)
 from modelgym_cli.graph.editing import constant_array, input_at, inputs_of, op_of
 from modelgym_cli.graph.speed.context import PROTECTED, RewriteContext, producer_of
 from modelgym_cli.graph.speed.linear import Linear, as_linear, set_weights
@@ -41,6 +45,12 @@ class _LayerNorm:
         lifted: Array = ((ratio + np.copysign(_LIFT, ratio.sum())) * gain).astype(self.offset.dtype)
         return lifted
 
+    def to_one(self) -> Array:
+        """Return the vector whose product with every lifted row is 1."""
+        inverse_gain = 1 / self.gain.astype(np.float64)
+        vector: Array = inverse_gain / (inverse_gain @ self.lifted_offset().astype(np.float64))
+        return vector
+
     def relative_error(self) -> float:
         """Return the rounding error of `sum(y / gain)` after the lift, in roundings of that sum itself."""
         ratio = self.lifted_offset().astype(np.float64) / self.gain.astype(np.float64)
@@ -61,6 +71,8 @@ def hide_qkv_biases(context: RewriteContext) -> None:
             context.decline(PROTECTED)
         elif np.abs(norm.gain).min() < _MIN_GAIN or norm.relative_error() > _MAX_RELATIVE_ERROR:
             context.decline("the normalization's gains are too small to carry a bias accurately")
+        elif _leaves_range(linear, norm):
+            context.decline(LEAVES_FP16_RANGE)
         else:
             _hide_bias(context, linear, norm)
             context.applied += 1
@@ -89,12 +101,16 @@ def _keeps_rows(context: RewriteContext, node: ir.Node) -> bool:
     return node.op_type == "Reshape" or node.attributes.get_int("axis", 0) % len(before) < len(before) - 1
 
 
+def _leaves_range(linear: Linear, norm: _LayerNorm) -> bool:
+    """Return whether the lifted offset, or the share of the bias that a weight must carry, is too large for fp16."""
+    largest_share = np.abs(norm.to_one()).max()
+    return overflows_fp16(norm.lifted_offset()) or overflows_fp16(linear.read_bias() * largest_share)
+
+
 def _hide_bias(context: RewriteContext, linear: Linear, norm: _LayerNorm) -> None:
     lifted = norm.lifted_offset()
     shift = lifted.astype(np.float64) - norm.offset.astype(np.float64)
-    inverse_gain = 1 / norm.gain.astype(np.float64)
-    # `y @ to_one` is 1 for every lifted row.
-    to_one = inverse_gain / (inverse_gain @ lifted.astype(np.float64))
+    to_one = norm.to_one()
 
     def make_weight() -> Array:
         weight = linear.read_weight().astype(np.float32)

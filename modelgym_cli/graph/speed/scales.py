@@ -13,6 +13,12 @@ import numpy as np
 import onnx_ir as ir
 
 from modelgym_cli.graph.analysis.attention import find_attention
+from modelgym_cli.graph.analysis.folding import (
+    LEAVES_FP16_RANGE,
+    channel_amax,
+    leaves_fp16_range,
+    overflows_fp16,
+)
 from modelgym_cli.graph.analysis.symbolic_sizes import fixed_sizes
 from modelgym_cli.graph.editing import constant_scalar, inputs_of, op_of
 from modelgym_cli.graph.speed.context import PROTECTED, RewriteContext
@@ -21,7 +27,7 @@ from modelgym_cli.graph.speed.linear import Linear, as_linear, set_weights
 _LAYOUT_OPS = ("Reshape", "Transpose")
 # The inputs that can be the scaled tensor. The other one is the number.
 _SCALED_INPUTS = {"Mul": (0, 1), "Div": (0,)}
-# A scale far from 1 could push the weights out of fp16's range.
+# A scale far from 1 could push the queries out of fp16's range.
 _MIN_SCALE = 2.0**-7
 _MAX_SCALE = 2.0**2
 
@@ -77,6 +83,8 @@ def fold_attention_scales(context: RewriteContext) -> None:
             context.decline(PROTECTED)
         elif not _MIN_SCALE <= scores.scale <= _MAX_SCALE:
             context.decline("the scale is too far from 1 to store in the weights")
+        elif _leaves_range(projection, scores.scale):
+            context.decline(LEAVES_FP16_RANGE)
         else:
             _scale_weights(context, projection, scores.scale)
             _remove_scalings(context, projection, scores)
@@ -178,6 +186,12 @@ def _part_widths(context: RewriteContext, split: ir.Node) -> list[int] | None:
     if any(len(dims) != 2 for dims in shapes):
         return None
     return fixed_sizes([dims[1] for dims in shapes])
+
+
+def _leaves_range(projection: _Projection, scale: float) -> bool:
+    linear, columns = projection.linear, projection.columns
+    amax = channel_amax(linear.read_weight()[:, columns], 1)
+    return leaves_fp16_range(amax, amax * scale) or overflows_fp16(linear.read_bias()[columns] * np.float64(scale))
 
 
 def _scale_weights(context: RewriteContext, projection: _Projection, scale: float) -> None:

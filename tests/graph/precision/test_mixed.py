@@ -46,8 +46,18 @@ def test_written_out_layer_norm_near_300(tmp_path, square):
         assert graphs.relative_l2(naive_fp16(path, x=x), run_exact(path, x=x)["y"]) > 0.03
         error, report = error_of(path, {"x": x})
         assert error < 2e-3
-    assert "overflow" in kept(report)["node_sq"].reason
+    assert "node_sq" in kept(report)
     assert "node_y" not in kept(report)
+
+
+def test_a_written_out_layer_norm_between_layers_stays_in_fp32():
+    text = """g (float[4, 64] x) => (float[4, 64] y) {
+        h = MatMul(x, w) mean = ReduceMean<axes = [-1]>(h) d = Sub(h, mean) sq = Mul(d, d)
+        var = ReduceMean<axes = [-1]>(sq) sd = Sqrt(var) n = Div(d, sd) y = MatMul(n, w) }"""
+    error, report = error_of(write("m.onnx", text, w=normal(64, 64)), {"x": normal(4, 64, scale=100)})
+    assert error < 2e-3
+    assert set(kept(report)) == {"node_mean", "node_d", "node_sq", "node_var", "node_sd", "node_n"}
+    assert "overflow" in kept(report)["node_sq"].reason
 
 
 def test_positions_stay_exact(tmp_path):

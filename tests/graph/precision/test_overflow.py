@@ -11,15 +11,18 @@ def test_rms_norm_by_reciprocal_ends_at_its_multiplication(tmp_path):
     path = write(
         tmp_path / "m.onnx",
         """g (float[4, 64] x) => (float[4, 64] y) {
-            sq = Pow(x, two)
+            h = MatMul(x, w)
+            sq = Pow(h, two)
             var = ReduceMean<axes = [-1]>(sq)
             sd = Sqrt(var)
             inverse = Reciprocal(sd)
-            n = Mul(x, inverse)
-            y = Mul(n, gamma)
+            n = Mul(h, inverse)
+            scaled = Mul(n, gamma)
+            y = MatMul(scaled, w)
         }""",
         two=f32(2),
         gamma=normal(64),
+        w=normal(64, 64, scale=0.12),
     )
     error, report = error_of(path, {"x": normal(4, 64, scale=500)})
     assert error < 2e-3
@@ -27,15 +30,16 @@ def test_rms_norm_by_reciprocal_ends_at_its_multiplication(tmp_path):
 
 
 def test_a_large_constant_that_is_no_mask_keeps_its_value(tmp_path):
-    text = "g (float[4, 8] x) => (float[4, 8] y) { big = Mul(x, c) y = MatMul(big, w) }"
+    text = "g (float[4, 8] x) => (float[4, 8] y) { h = MatMul(x, w) big = Mul(h, c) y = MatMul(big, w) }"
     error, report = error_of(write(tmp_path / "m.onnx", text, c=f32(1e6), w=normal(8, 8)), {"x": normal(4, 8)})
-    assert error < 1e-6
+    assert error < 1e-3
     assert "too large" in kept(report)["node_big"].reason
 
 
 def test_a_tiny_epsilon_does_not_become_zero(tmp_path):
-    text = "g (float[2, 4] x) => (float[2, 4] y) { size = Abs(x) d = Add(size, eps) y = Div(x, d) }"
-    path = write(tmp_path / "m.onnx", text, eps=f32(1e-12))
+    text = """g (float[2, 4] x) => (float[2, 4] y) {
+        h = MatMul(x, w) size = Abs(h) d = Add(size, eps) y = Div(h, d) }"""
+    path = write(tmp_path / "m.onnx", text, eps=f32(1e-12), w=normal(4, 4))
     zeros = np.zeros((2, 4), np.float32)
     assert np.isnan(naive_fp16(path, x=zeros)).all()
     model, report = rewritten(path)

@@ -1,5 +1,6 @@
 import pytest
 
+from modelgym_cli.graph.analysis.folding import LEAVES_FP16_RANGE, SWAMPS_RESULT
 from modelgym_cli.graph.speed.biases import fold_biases
 from modelgym_cli.graph.speed.context import PROTECTED
 from tests.graph.speed.checks import after_pass, operators
@@ -26,3 +27,10 @@ def test_what_gemm_cannot_do_is_left(rows, bias_shape):
 
 def test_a_protected_add_is_declined():
     assert after_pass(fold_biases, biased("3", (4,)), protected=["node_y"]).declined == {PROTECTED: 1}
+
+
+@pytest.mark.parametrize(("offset", "reason"), [(1e3, SWAMPS_RESULT), (1e5, LEAVES_FP16_RANGE)])
+def test_a_last_offset_that_needs_fp32_stays_apart(offset, reason):
+    text = "g (float[batch, 8] x) => (float[batch, 4] y) { h = MatMul(x, w) y = Add(h, bias) }"
+    write("m.onnx", text, w=normal(8, 4), bias=offset + normal(4))
+    assert after_pass(fold_biases, "m.onnx").declined == {reason: 1}

@@ -1,10 +1,11 @@
 import numpy as np
 import pytest
 
+from modelgym_cli.graph.analysis.folding import LEAVES_FP16_RANGE, SWAMPS_RESULT
 from modelgym_cli.graph.speed.channel_scales import fold_channel_scales
 from modelgym_cli.graph.speed.context import PROTECTED
 from tests.graph.speed.checks import after_pass, operators, optimized
-from tests.support.graphs import normal, write
+from tests.support.graphs import f32, normal, write
 
 FEED = {"x": normal(2, 8, 8, 8)}
 
@@ -44,3 +45,20 @@ def test_fp16_weights_are_declined():
     }"""
     write("m.onnx", text, kernel=np.ones((8, 8, 1, 1), np.float16), gain=np.ones((8, 1, 1), np.float16))
     assert after_pass(fold_channel_scales, "m.onnx").declined == {"the convolution's weights are not fp32": 1}
+
+
+@pytest.mark.parametrize(
+    ("step", "numbers", "reason"),
+    [
+        ("Mul", [1e-6] * 8, LEAVES_FP16_RANGE),
+        ("Mul", [1e-6, 1] * 4, LEAVES_FP16_RANGE),
+        ("Mul", [6e4] + [1] * 7, LEAVES_FP16_RANGE),
+        ("Add", [1e5] * 8, LEAVES_FP16_RANGE),
+        ("Add", [1e3] * 8, SWAMPS_RESULT),
+        ("Mul", [1e-9] + [1] * 7, None),
+    ],
+)
+def test_numbers_that_16_bits_would_lose_are_declined(step, numbers, reason):
+    text = f"g (float[batch, 8, 8, 8] x) => (float[batch, 8, 8, 8] y) {{ c = Conv(x, kernel) y = {step}(c, numbers) }}"
+    write("m.onnx", text, kernel=normal(8, 8, 1, 1), numbers=f32(numbers).reshape(8, 1, 1))
+    assert after_pass(fold_channel_scales, "m.onnx").declined == ({reason: 1} if reason else {})

@@ -1,10 +1,11 @@
 import pytest
 
+from modelgym_cli.graph.analysis.folding import LEAVES_FP16_RANGE
 from tests.graph.speed.checks import optimized, optimized_transformer
 from tests.support.graphs import f32, normal, write
 
 
-def attention(scale=0.5, between="Identity"):
+def attention(scale=0.5, between="Identity", weight_size=1):
     """The scores are an output too."""
     text = f"""g (float[batch, 5, 8] x) => (float[batch, 5, 5] scores, float[batch, 5, 8] y) {{
         raw = MatMul(x, w)
@@ -15,7 +16,8 @@ def attention(scale=0.5, between="Identity"):
         p = Softmax(scores)
         y = MatMul(p, x)
     }}"""
-    return optimized(write("m.onnx", text, w=normal(8, 8), scale=f32(scale)), {"x": normal(2, 5, 8)})
+    path = write("m.onnx", text, w=normal(8, 8, scale=weight_size), scale=f32(scale))
+    return optimized(path, {"x": normal(2, 5, 8)})
 
 
 @pytest.mark.parametrize("scale", ["Mul", "Div", "both"])
@@ -36,6 +38,7 @@ def test_scores_that_are_an_output_keep_their_name():
     [
         ({"between": "Sin"}, "the queries do not come straight from a layer with constant weights"),
         ({"scale": 1e-3}, "the scale is too far from 1 to store in the weights"),
+        ({"scale": 0.01, "weight_size": 1e-3}, LEAVES_FP16_RANGE),
     ],
 )
 def test_a_scale_that_cannot_be_folded_is_declined(change, reason):
