@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from modelgym_cli.metrics.detections import count_unmatched, read_detections
+from modelgym_cli.metrics.detections import Detections, count_unmatched, read_detections, without_strays
 from modelgym_cli.metrics.expected import Expected, OutputKind
 from modelgym_cli.metrics.scale import spread
 from modelgym_cli.metrics.tensor_error import NEAR_ZERO
@@ -67,6 +67,10 @@ class Answers(ABC):
     def add(self, case: str, expected: Expected, actual: Feed) -> None:
         """Read the answers of one run, whose output has the expected shape."""
 
+    def values_to_judge(self, expected: Expected, actual: Feed) -> Array:
+        """Return the actual output, without any differences that no user of these answers would see."""
+        return actual[self._output]
+
     def agreement(self) -> Agreement:
         """Return the counts over all the runs."""
         return self._counts
@@ -111,11 +115,19 @@ class _Boxes(Answers):
     noun = "detections"
 
     def add(self, case: str, expected: Expected, actual: Feed) -> None:
+        total, unmatched = count_unmatched(*self._read(expected, actual), self._tolerances)
+        self._counts.count(case, total, unmatched, unmatched)
+
+    def values_to_judge(self, expected: Expected, actual: Feed) -> Array:
+        boxes = actual[self._output]
+        if expected.roles[self._output].scores_output is None:
+            return boxes
+        return without_strays(*self._read(expected, actual)).reshape(boxes.shape)
+
+    def _read(self, expected: Expected, actual: Feed) -> tuple[Detections, Detections]:
         role = expected.roles[self._output]
         want = read_detections(self._output, role, expected.outputs, expected.outputs)
-        got = read_detections(self._output, role, actual, expected.outputs)
-        total, unmatched = count_unmatched(want, got, self._tolerances)
-        self._counts.count(case, total, unmatched, unmatched)
+        return want, read_detections(self._output, role, actual, expected.outputs)
 
 
 class _TopClasses(Answers):

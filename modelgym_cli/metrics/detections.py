@@ -13,6 +13,9 @@ _CONFIDENT = 0.25
 # A thin box is grown before it is matched, since the least rounding would leave it no overlap. It is grown to this
 # share of the image, or to this many times the precision's noise if that is more.
 _LEAST_SIDE, _LEAST_SIDE_IN_NOISE = 1 / 128, 1 / 3
+# A query that finds no object has no place to be, and the least change can send its box elsewhere. So this share of an
+# image's candidates may move freely, if they are background on both sides.
+_MOST_STRAYS = 0.05
 COORDINATES = 4
 
 
@@ -50,6 +53,17 @@ def _as_probabilities(scores: Array, source_scores: Array) -> Array:
         probabilities: Array = powers[..., :last_class] / powers.sum(axis=-1, keepdims=True)
         return probabilities
     return 0.5 + 0.5 * np.tanh(scores / 2)
+
+
+def without_strays(expected: Detections, actual: Detections) -> Array:
+    """Return the actual boxes, with the few background boxes that moved furthest put back where the source has them."""
+    is_background = np.maximum(expected.scores, actual.scores).max(axis=2) < _CONFIDENT
+    distances = np.abs(actual.boxes - expected.boxes).sum(axis=2)
+    distances = np.where(is_background & np.isfinite(distances), distances, 0)
+    furthest = np.argsort(-distances, axis=1)[:, : int(_MOST_STRAYS * distances.shape[1])]
+    is_stray = np.zeros(distances.shape, bool)
+    np.put_along_axis(is_stray, furthest, True, axis=1)
+    return np.where((is_stray & (distances > 0))[..., None], expected.boxes, actual.boxes)
 
 
 def count_unmatched(expected: Detections, actual: Detections, tolerances: Tolerances) -> tuple[int, int]:

@@ -47,20 +47,21 @@ class Scorecard:
     def add(self, case: str, expected: Expected, actual: Feed) -> float:
         """Tally one run. Return a rough measure of its error, by which to pick the worst run."""
         want, got = expected.outputs[self.name], actual[self.name]
+        is_comparable = want.shape == got.shape and want.size > 0
+        if self._answers and is_comparable:
+            # An output with NaN in it is about to fail anyway.
+            with np.errstate(all="ignore"):
+                self._answers.add(case, expected, actual)
+                if not self._criteria.allclose:
+                    got = self._answers.values_to_judge(expected, actual)
         layout = expected.layout(self.name)
         has_parts = len(layout.parts) > 1
         severity = self._whole.add(case, want, got, expected.batch, offset=None if has_parts else layout.offset)
-        if want.shape != got.shape or not want.size:
-            return severity
-        if has_parts:
+        if has_parts and is_comparable:
             for part in layout.parts:
                 tally = self._parts.setdefault(part.name, ErrorTally(part.name, is_probability=part.is_probability))
                 error = tally.add(case, want, got, expected.batch, where=part.where, offset=layout.offset)
                 severity = max(severity, error)
-        if self._answers:
-            # An output with NaN in it has failed already.
-            with np.errstate(all="ignore"):
-                self._answers.add(case, expected, actual)
         return severity
 
     def worst_error(self) -> float | None:

@@ -79,6 +79,14 @@ def test_a_failure_names_what_a_user_would_see(fault, cause):
     assert cause in first_output(verify(*faults.plant(fault, "."))).problem
 
 
+@pytest.mark.parametrize(("strays", "passes"), [(3, True), (8, False)])
+def test_a_few_boxes_that_hold_no_object_may_move(strays, passes):
+    path = heads.detr("m.onnx")
+    blank = {"image": np.zeros((2, 3, 32, 32), np.float32)}
+    engine = faults.Planted(path, faults.output(faults.put(np.s_[:, :strays, 0], 0.9)))
+    assert verify(path, engine, data=[blank]).passed == passes
+
+
 def test_picked_rows_may_come_in_any_order():
     path = heads.picked_rows("m.onnx")
     assert verify(path, faults.Planted(path, faults.output(lambda y: y[:, ::-1]))).passed
