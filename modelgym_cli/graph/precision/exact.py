@@ -42,6 +42,9 @@ _PERIODIC = frozenset({"Cos", "Mod", "Sin", "Tan"})
 _COORDINATES = {"GridSample": (1,), "MaxRoiPool": (1,), "Resize": (1, 2), "RoiAlign": (1,)}
 _SMALL_INTEGERS = frozenset({ir.DataType.BOOL, ir.DataType.INT8, ir.DataType.UINT8})
 _SHOWS_OFFSET = MOVES_VALUES | {"Add", "Cast", "Concat", "Div", "LogSoftmax", "Mul", "Softmax", "Sub"}
+_IN_ACTIVATIONS = _COMPARES | {"Cos", "Sign", "Sin"}
+# Their results crowd together near 1, so a threshold on them is never an activation function's.
+_SATURATES = frozenset({"Sigmoid", "Softmax", "Tanh"})
 # How many nodes an activation function may have before its comparison or sine, and after it.
 _STEPS_BEFORE = 2
 _STEPS_AFTER = 4
@@ -88,7 +91,7 @@ class _Paths:
 
     def meeting_inputs(self) -> set[ir.Node]:
         flow = self._flow
-        counts = results_of(node for node in flow.nodes if _casts_integer(node) and not _casts_mask(node))
+        counts = results_of(filter(_makes_counts, flow.nodes))
         # A layer takes a float input as it is, since nothing else could be fast. Counts are not trusted so far.
         unscaled = flow.downstream(counts, is_one_of(SELECTS_VALUES))
         layers = {node for node in readers_of(unscaled) & flow.layers if op_of(node) in PRODUCTS}
@@ -105,7 +108,7 @@ class _Paths:
         deciding = operands_of(decisions)
         for node in self._flow.nodes:
             deciding += floats(input_at(node, index) for index in _COORDINATES.get(op_of(node), ()))
-        found = self._flow.nodes_before(deciding, lambda node: self._leads_back(node) or self._counts(node))
+        found = self._flow.nodes_before(deciding, lambda node: self._leads_back(node) or self._weighs_by_integers(node))
         return found.union(decisions)
 
     def ending_in_angles(self) -> set[ir.Node]:
@@ -147,7 +150,7 @@ class _Paths:
             return False
         return self._is_off_trunk(node) or (op_of(node) == "Gather" and node in self._flow.layers)
 
-    def _counts(self, node: ir.Node) -> bool:
+    def _weighs_by_integers(self, node: ir.Node) -> bool:
         """Return whether the node multiplies inputs by whole numbers, as a flat index or a choice of columns does."""
         if op_of(node) not in PRODUCTS or self._flow.hidden_operands(node):
             return False
@@ -174,6 +177,8 @@ class _Paths:
         Such a function's result is combined again with the value that it was taken from.
         """
         sources = set(self._flow.hidden_operands(node))
+        if op_of(node) not in _IN_ACTIVATIONS or any(op_of(each) in _SATURATES for each in producers_of(sources)):
+            return False
         for _ in range(_STEPS_BEFORE):
             sources.update(operands_of(self._pointwise(producers_of(sources))))
         sources &= self._flow.hidden
@@ -200,6 +205,10 @@ def _decides(node: ir.Node) -> bool:
     return not any((array := constant_array(value)) is not None and np.isinf(array).all() for value in operands)
 
 
+def _makes_counts(node: ir.Node) -> bool:
+    return op_of(node) == "Range" or (_casts_integer(node) and not _casts_mask(node))
+
+
 def _casts_integer(node: ir.Node) -> bool:
     return op_of(node) in ("Cast", "CastLike") and is_float(node.outputs[0]) and not is_float(inputs_of(node)[0])
 
@@ -211,4 +220,6 @@ def _casts_mask(node: ir.Node) -> bool:
     source = inputs_of(node)[0]
     while (producer := source.producer()) is not None and op_of(producer) in MOVES_VALUES | {"Cast"}:
         source = inputs_of(producer)[0]
-    return source.dtype in _SMALL_INTEGERS or (source.is_graph_input() and "mask" in (source.name or "").lower())
+    if source.dtype in _SMALL_INTEGERS or op_of(producer) == "OneHot":
+        return True
+    return source.is_graph_input() and "mask" in (source.name or "").lower()

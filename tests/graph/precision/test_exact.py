@@ -2,6 +2,7 @@
 
 import numpy as np
 import onnx
+import onnx_ir as ir
 import pytest
 
 from tests.support.graphs import f32, i64, kept, normal, rewritten, write
@@ -20,7 +21,7 @@ CONSTANTS = {
     "half": f32(0.5),
     "large": f32(640),
     "two": i64([2]),
-    "axis1": i64([1]),
+    "steps": i64(2),
 }
 INPUTS = "float[4, 32] x, float[4, 32] extra, int64[4] ids, int64[4, 32] counts, int64[4, 32] mask, bool flag"
 BRANCHES = """If(flag) <
@@ -49,6 +50,13 @@ EXACT = {
         "s g c",
     ),
     "a threshold after a subgraph": (f"s = {BRANCHES.format('Sigmoid(h)')} y = Greater(s, half)", "a b s y"),
+    "a gate": ("s = Sigmoid(h) g = Greater(s, half) a = Where(g, h, zero) y = MatMul(a, w)", "s g"),
+    "a fraction": ("m = Mul(h, large) f = Floor(m) d = Sub(m, f) y = MatMul(d, w)", "m f"),
+    "preprocessing in a loop": (
+        """y = Loop(steps, flag, h) <body = step (int64 i, bool go, float[4, 32] state) => (bool on, float[4, 32] n) {
+            on = Identity(go) a = Sub(x, far) b = Div(a, gain) n = MatMul(b, w) }>""",
+        "y a b",
+    ),
     "scores": ("s = Softmax(h) best, y = TopK(s, two)", "s best"),
     "a flat index": ("f = MatMul(x, strides) y = Cast<to = 7>(f)", "f y"),
     "angles from a MatMul": ("s = Sin(h) y = MatMul(s, w)", "h s"),
@@ -76,23 +84,25 @@ FAST = {
 }
 
 
-def model(body):
+def graph_with(body):
     path = write("m.onnx", f"g ({INPUTS}) => (y) {{ h = MatMul(x, w) {body} }}", **CONSTANTS)
-    onnx.save(onnx.shape_inference.infer_shapes(onnx.load(path)), path)
+    model = ir.from_proto(onnx.shape_inference.infer_shapes(onnx.load(path)))
+    for node in model.graph.all_nodes():
+        node.name = node.outputs[0].name
+    # A loop's result has no shape to infer.
+    model.graph.outputs[0].shape = model.graph.outputs[0].shape or ir.Shape([4, 32])
+    ir.save(model, path)
     return path
 
 
 @pytest.mark.parametrize("name", [*EXACT, *FAST])
 def test_the_nodes_that_stay_in_fp32(name):
     body, expected = (EXACT | FAST)[name]
-    _, report = rewritten(model(body), optimize=False)
-    names = {name.removeprefix("node_") for name, node in kept(report).items() if name.startswith("node_")}
-    in_branches = [name for name in kept(report) if not name.startswith("node_")]
-    assert names == set(expected.split()) - {"a", "b"}
-    assert len(in_branches) == (2 if "If" in body else 0)
+    _, report = rewritten(graph_with(body), optimize=False)
+    assert set(kept(report)) == set(expected.split())
 
 
 def test_an_int8_build_standardizes_in_fp32_and_quantizes_the_layer():
-    _, report = rewritten(model(EXACT["standardizing"][0]), "int8", calib_table=table(n=4))
-    assert set(kept(report)) == {"node_d", "node_n"}
+    _, report = rewritten(graph_with(EXACT["standardizing"][0]), "int8", calib_table=table(n=4))
+    assert set(kept(report)) == {"d", "n"}
     assert report.quantization.quantized == 1
