@@ -131,7 +131,7 @@ class _Paths:
         masking = readers_of(flow.downstream(masks, is_one_of(MOVES_VALUES)))
         changes = [node for node in last if node not in masking and changes_units(node, flow)]
         biased = [node for node in last if node in flow.layers and self._shows_offset(node) and has_large_bias(node)]
-        after_ends = set(last).difference(ends)
+        after_ends = set(last).difference(ends, masking)
         before = flow.nodes_before(operands_of(changes), lambda node: node in after_ends and self._is_off_trunk(node))
         after = flow.nodes_after(results_of(changes + biased), self._is_off_trunk)
         return {*before, *changes, *biased, *after}
