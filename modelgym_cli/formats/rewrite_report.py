@@ -19,6 +19,8 @@ class Measurements:
     """Each channel's divisor, in quarter powers of 2."""
     harmful: Mapping[str, float] = field(default_factory=dict)
     """The sensitive tensors, which stay in float, each with the output error that quantizing it alone caused."""
+    widened: tuple[str, ...] = ()
+    """The nodes, as the speed rewrites leave them, that stay in fp32 because 16 bits changed the outputs."""
 
     def to_json(self) -> dict[str, Any]:
         """Return the record that a manifest holds."""

@@ -6,7 +6,7 @@ only then changes types.
 """
 
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
 
@@ -51,6 +51,7 @@ from modelgym_cli.graph.source import Source
 from modelgym_cli.graph.speed.pipeline import nodes_on_one_token, optimize, prepare
 from modelgym_cli.rewriting.calibration.observe import observe
 from modelgym_cli.rewriting.calibration.ranges import count_macs, measure_ranges
+from modelgym_cli.rewriting.calibration.widening import Widener, with_reasons
 from modelgym_cli.rewriting.quantization import QuantizationPlan, QuantizationScheme, quantizable_layers, table_scales
 from modelgym_cli.settings.precision import CalibrationMethod, Precision, PrecisionSettings
 from modelgym_cli.tensors.feeds import Feed
@@ -109,6 +110,8 @@ class _Pipeline:
         self._profile = profile
         self._capabilities = capabilities
         self._measured = measured
+        reads_samples = measured is None and settings.calib_data is not None
+        self._widener = Widener(source, tf32=settings.tf32) if reads_samples else None
         # The nodes that must stay in fp32, by name, each with the reason.
         self._keep_fp32: dict[str, str] = {}
         self._notes: list[str] = []
@@ -154,18 +157,32 @@ class _Pipeline:
         if self._measured is None:
             self._measured = Measurements(peaks=self._measure_extreme_amax())
         self._rewrite_for_speed(self._measured.peaks)
+        if self._needs_bf16_opset():
+            _raise_opset_for_bf16(model)
+        self._widen(*_FLOAT_TYPES[precision])
         with progress.task(f"Converting the graph to {precision}"):
-            if self._needs_bf16_opset():
-                _raise_opset_for_bf16(model)
             self._kept = self._convert_floats(model, *_FLOAT_TYPES[precision])
 
-    def _convert_floats(self, model: ir.Model, target: ir.DataType, overflow_type: ir.DataType) -> list[KeptNode]:
+    def _widen(self, target: ir.DataType, overflow_type: ir.DataType) -> None:
+        """Keep in fp32 the nodes that the samples show to need it, or that they showed in an earlier rewrite."""
+        assert self._measured is not None
+        if self._widener is not None:
+            widening = self._widener.widen(
+                self._model, lambda trial, widened: self._convert_floats(trial, target, overflow_type, widened)
+            )
+            self._measured = replace(self._measured, widened=widening.nodes)
+            self._notes += widening.notes
+        self._keep_fp32 |= with_reasons(self._measured.widened)
+
+    def _convert_floats(
+        self, model: ir.Model, target: ir.DataType, overflow_type: ir.DataType, widened: Iterable[str] = ()
+    ) -> list[KeptNode]:
         assert self._measured is not None
         return convert_floats(
             model,
             target,
             overflow_type=overflow_type,
-            keep=self._keep_fp32,
+            keep=self._keep_fp32 | with_reasons(widened),
             amax=self._measured.peaks,
             capabilities=self._capabilities,
         )
@@ -213,6 +230,7 @@ class _Pipeline:
         self._rewrite_for_speed(measured.peaks)
         # They also merge and replace layers, so these are found again.
         layers = find_weight_layers(model)
+        self._widen(_FP16, _FP32)
 
         # Only the first report needs exact MACs, which cost a run of the model. With no feed, they go by weight size.
         macs = count_macs(model, layers, None) if reuses_measurements else self._count_macs(layers)
@@ -280,9 +298,11 @@ class _Pipeline:
     def _samples(self) -> Iterator[Feed]:
         settings = self._settings
         assert settings.calib_data is not None
+        assert self._widener is not None
         reader = self._source.reader(settings.data_options, self._profile)
         # The samples must have the graph's present types, since float64 has been narrowed.
-        return replace(reader, signature=read_signature(self._model)).read(settings.calib_data)
+        feeds = replace(reader, signature=read_signature(self._model)).read(settings.calib_data)
+        return self._widener.sampling(feeds)
 
     def _measure_extreme_amax(self) -> Mapping[str, float]:
         """Return the amax of each tensor that comes near a 16-bit type's limits on the samples, if there are any."""

@@ -12,6 +12,7 @@ from modelgym_cli.errors import InputError
 from modelgym_cli.graph.io.saving import temporary_onnx_file
 from modelgym_cli.graph.precision.probes import exposed, min_max_outputs, shape_outputs
 from modelgym_cli.rewriting.calibration.histogram import Histogram
+from modelgym_cli.rewriting.calibration.reservoir import Reservoir
 from modelgym_cli.settings.shapes import AxisRange
 from modelgym_cli.tensors.batching import batch_range
 from modelgym_cli.tensors.feeds import Array, Feed
@@ -52,13 +53,16 @@ class Observations:
         """The largest finite magnitude of every fp32 tensor."""
         self.histograms = {name: Histogram() for name in watched}
         self.channels: dict[str, ChannelStatistics] = {}
-        self.trial_samples: list[Feed] = []
-        """A few of the samples, drawn evenly from the whole stream."""
         self.runs = 0
         self.samples = 0
         """More than `runs` if the model cannot take one sample at a time."""
         self._by_channel = by_channel
-        self._rng = np.random.default_rng(0)
+        self._reservoir = Reservoir(_TRIAL_SAMPLES)
+
+    @property
+    def trial_samples(self) -> list[Feed]:
+        """A few of the samples, drawn evenly from the whole stream."""
+        return self._reservoir.samples
 
     def extreme_amax(self) -> dict[str, float]:
         """Return the amax of the tensors that come near a 16-bit type's limits."""
@@ -84,17 +88,10 @@ class Observations:
             self.channels.setdefault(name, ChannelStatistics(tensor.shape[-1])).add(magnitudes)
 
     def finish_run(self, feed: Feed, samples: int) -> None:
-        """Count a run, and perhaps keep its inputs as a trial sample, by reservoir sampling."""
-        if self.runs < _TRIAL_SAMPLES:
-            self.trial_samples.append(_copy(feed))
-        elif (slot := int(self._rng.integers(self.runs + 1))) < _TRIAL_SAMPLES:
-            self.trial_samples[slot] = _copy(feed)
+        """Count a run, and perhaps keep its inputs as a trial sample."""
+        self._reservoir.offer(feed)
         self.runs += 1
         self.samples += samples
-
-
-def _copy(feed: Feed) -> Feed:
-    return {name: array.copy() for name, array in feed.items()}
 
 
 def observe(
