@@ -46,6 +46,7 @@ class SkipReason(StrEnum):
     NO_INT8_CONV = "this SDK has no working INT8 convolution"
     NO_FP8_CONV = "this SDK has no working FP8 convolution"
     FP8_CONV_SHAPE = "FP8 convolutions need one group and channels in multiples of 16"
+    GROUPED_CONV_TRANSPOSE = "Q/DQ cannot give each output channel of a grouped ConvTranspose its own scale"
     SENSITIVE = "rounding its input was measured to hurt the outputs"
     NO_RANGE = "the table has no entry for its input"
     UNUSABLE_RANGE = "the table gives its input a scale of 0, or one beyond fp16"
@@ -70,6 +71,8 @@ class QuantizationScheme:
 
     def skip_reason(self, layer: WeightLayer) -> SkipReason | None:
         """Return why this layer's activation cannot be in 8 bits whatever its range, or None if it can."""
+        if layer.is_grouped_conv_transpose:
+            return SkipReason.GROUPED_CONV_TRANSPOSE
         if self.weights_only:
             return SkipReason.WEIGHTS_ONLY
         if not layer.is_convolution:
@@ -206,7 +209,7 @@ class QuantizationPlan:
     def _weights_only_placement(self, layer: WeightLayer) -> Placement | None:
         is_int8 = self._scheme.storage == INT8
         # A weights-only convolution is known to be right only in INT8.
-        if layer.is_convolution and not is_int8:
+        if layer.is_grouped_conv_transpose or (layer.is_convolution and not is_int8):
             return None
         return Placement(layer=layer, amax=None, per_channel=is_int8)
 

@@ -53,6 +53,11 @@ class WeightLayer:
         return self.node.op_type in CONVOLUTIONS
 
     @property
+    def is_grouped_conv_transpose(self) -> bool:
+        """Whether it is a ConvTranspose with groups, whose `output_axis` counts the channels of one group only."""
+        return self.node.op_type == "ConvTranspose" and self.node.attributes.get_int("group", 1) != 1
+
+    @property
     def is_linear(self) -> bool:
         """Whether it applies a matrix to the activation's last axis, which is what smoothing needs."""
         if self.is_convolution or self.node.attributes.get_int("transA", 0) != 0:

@@ -65,6 +65,21 @@ def test_conv_transpose_a_zero_channel_and_an_old_opset():
     assert error_of("m.onnx", {"x": normal(1, 4, 5, 5)}, "int8", calib_table="c.cache")[0] < 0.02
 
 
+@pytest.mark.parametrize("groups", [4, 8])
+@pytest.mark.parametrize(("precision", "weights_only"), [("int8", False), ("int8", True), ("fp8", False)])
+def test_a_grouped_conv_transpose_stays_in_float_and_says_why(groups, precision, weights_only):
+    """Scales along its weight's second axis would be shared by the groups, whose sizes differ 1,000 times here."""
+    sizes = f32(np.logspace(-2, 1, groups)).repeat(8 // groups)
+    text = f"""g (float[1, 8, 4, 4] x) => (float[1, 8, 5, 5] y) {{
+        h = MatMul(x, m) up = ConvTranspose<group = {groups}>(h, w) y = Div(up, sizes) }}"""
+    w = normal(8, 8 // groups, 2, 2) * sizes[:, None, None, None]
+    write("m.onnx", text, m=normal(4, 4), w=w, sizes=sizes[:, None, None])
+    ranges = {"weights_only": True} if weights_only else {"calib_table": table(x=4, h=10)}
+    error, report = error_of("m.onnx", {"x": normal(1, 8, 4, 4)}, precision, **ranges)
+    assert error < 0.05
+    assert "grouped ConvTranspose" in {layer.name: layer.reason for layer in report.quantization.left}["node_up"]
+
+
 def test_scaling_the_result_keeps_per_channel_accuracy():
     w = normal(64, 8) * f32(10.0 ** -(np.arange(8) ** 0.5))
     write("m.onnx", "g (float[n, 64] x) => (float[n, 8] y) { y = Gemm(x, w, b) }", w=w, b=f32([1e-3] * 8))
