@@ -15,7 +15,8 @@ from modelgym_cli.graph.analysis.shape_inference import SymbolicShapes
 from modelgym_cli.graph.analysis.symbolic_sizes import Dims, fixed_sizes
 from modelgym_cli.graph.editing import Editor, op_of, opset_of
 
-_ALLOW_ZERO_OPSET = 14
+# Before this opset, a Reshape to a size that is 0 in a run copies the input's size there instead.
+ALLOW_ZERO_OPSET = 14
 # The reason that every pass gives where `may_change` is false.
 PROTECTED = "its nodes are kept as they are, for their precision"
 
@@ -31,6 +32,8 @@ class RewriteContext:
         self.graph = model.graph
         self.editor = Editor(model)
         self.shapes = SymbolicShapes(model)
+        self.allows_zero = opset_of(model) >= ALLOW_ZERO_OPSET
+        """Whether a Reshape can be given a dynamic size, which may be 0."""
         self.applied = 0
         """In how many places the pass has rewritten the graph."""
         self.declined: Counter[str] = Counter()
@@ -93,9 +96,9 @@ class RewriteContext:
         return self.editor.constant(stem, np.array(values, np.int64))
 
     def reshape(self, anchor: ir.Node, value: ir.Value, dims: Dims, stem: str) -> ir.Value:
-        """Add a Reshape to `dims` just before `anchor`. One size may be -1."""
-        # Without allowzero, a size that is 0 in a run would be copied from the input.
-        is_literal = -1 not in dims and opset_of(self.model) >= _ALLOW_ZERO_OPSET
+        """Add a Reshape to `dims` just before `anchor`. One size may be -1, or any dynamic if `allows_zero`."""
+        is_literal = -1 not in dims and self.allows_zero
+        assert is_literal or fixed_sizes(dims) is not None
         shape = self.shape_tensor(anchor, dims)
         return self.add(anchor, "Reshape", [value, shape], stem, {"allowzero": 1} if is_literal else None)
 

@@ -22,6 +22,9 @@ _FlatTensors = dict[ir.Value, ir.Value]
 
 def flatten_rows(context: RewriteContext) -> None:
     """Run linear layers, and the row-wise nodes after them, on 2-D tensors. Only the layers are counted."""
+    if not context.allows_zero:
+        context.decline("the opset is below 14, where a Reshape cannot restore an empty axis")
+        return
     flat: _FlatTensors = {}
     for node in list(context.graph):
         if _unflattens(context, node):

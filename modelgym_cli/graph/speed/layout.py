@@ -10,6 +10,7 @@ Reshape(Transpose(Reshape(x), [0, 2, 1]))      Transpose(x), of its last two axe
 
 import onnx_ir as ir
 
+from modelgym_cli.graph.analysis.symbolic_sizes import fixed_sizes
 from modelgym_cli.graph.editing import constant_scalar, input_at, inputs_of, op_of
 from modelgym_cli.graph.speed.context import RewriteContext, producer_of
 from modelgym_cli.graph.speed.patterns import match, op, tensor
@@ -73,12 +74,23 @@ def _join_reshapes(context: RewriteContext, node: ir.Node) -> bool:
     found = match(_TWO_RESHAPES, node.outputs[0])
     if found is None or not context.may_change(*found.nodes()):
         return False
-    target = context.shapes.entries(node.inputs[1])
-    may_hold_zero = not target or 0 in target or None in target
-    # A 0 copies a size from the input, which is about to change.
-    if may_hold_zero and not node.attributes.get_int("allowzero", 0):
+    if not node.attributes.get_int("allowzero", 0) and not _stop_copying_sizes(context, node):
         return False
     node.replace_input_with(0, found[_X])
+    return True
+
+
+def _stop_copying_sizes(context: RewriteContext, reshape: ir.Node) -> bool:
+    """Make a Reshape independent of its input's shape, from which a 0 copies a size. Return whether it now is."""
+    target = context.shapes.entries(reshape.inputs[1])
+    if not target or 0 in target or None in target:
+        return False
+    # A dynamic size is 0 where an axis is empty. Beside a -1 it cannot be, or that size could not be worked out.
+    if fixed_sizes(target) is not None or -1 in target:
+        return True
+    if not context.allows_zero:
+        return False
+    reshape.attributes["allowzero"] = ir.AttrInt64("allowzero", 1)
     return True
 
 

@@ -152,7 +152,7 @@ class _Narrower:
         axes = _varying_axes(dims)
         if [self._coordinate_axis(coordinate, dims) for coordinate in inputs_of(concat)] != axes:
             return None
-        if tuple(size for _, size in axes) != self._context.dims(data):
+        if tuple(size for _, size in axes) != self._context.dims(data) or not self._context.allows_zero:
             return None
         return self._context.reshape(anchor, data, dims, f"{data.name}.keys")
 

@@ -16,7 +16,7 @@ from modelgym_cli.graph.repair.opset import OpsetError, convert_opset
 from modelgym_cli.graph.speed.alignment import align_widths
 from modelgym_cli.graph.speed.biases import fold_biases
 from modelgym_cli.graph.speed.channel_scales import fold_channel_scales
-from modelgym_cli.graph.speed.context import RewriteContext
+from modelgym_cli.graph.speed.context import ALLOW_ZERO_OPSET, RewriteContext
 from modelgym_cli.graph.speed.flat_rows import flatten_rows
 from modelgym_cli.graph.speed.gelu import GELU_OPSET, find_gelus, fuse_gelus
 from modelgym_cli.graph.speed.layer_norms import fuse_layer_norms
@@ -69,17 +69,19 @@ TRANSFORMERS = (
 
 
 def prepare(model: ir.Model) -> None:
-    """Raise a transformer's opset, where that lets its GELUs be fused.
+    """Raise a transformer's opset, where that lets its GELUs be fused or its rows be flattened.
 
     Call this before anything is measured, since changing the opset makes every node anew.
     """
-    if opset_of(model) >= GELU_OPSET or has_unknown_operators(model):
+    if opset_of(model) >= GELU_OPSET or has_unknown_operators(model) or not find_attention(model.graph):
         return
-    if any(find_gelus(model.graph)) and find_attention(model.graph):
-        # If this fails, the gelu pass declines and says so.
-        with suppress(OpsetError):
-            convert_opset(model, GELU_OPSET)
-            normalize(model)
+    wanted = [GELU_OPSET, ALLOW_ZERO_OPSET] if any(find_gelus(model.graph)) else [ALLOW_ZERO_OPSET]
+    for opset in wanted:
+        if opset_of(model) < opset:
+            # If this fails, the pass that needs it declines and says so.
+            with suppress(OpsetError):
+                convert_opset(model, opset)
+                normalize(model)
 
 
 def optimize(model: ir.Model, protected: Collection[str], is_quantized: bool) -> tuple[SpeedRewrite, ...]:

@@ -1,3 +1,5 @@
+import pytest
+
 from modelgym_cli.graph.speed.layout import simplify_layout
 from tests.graph.speed.checks import after_pass, operators
 from tests.support.graphs import i64, normal, write
@@ -44,3 +46,17 @@ def test_a_softmax_is_taken_out_of_its_flatten():
 def test_a_transpose_is_taken_out_of_its_detour_through_three_axes():
     nodes = "r = Reshape(x, three) t = Transpose<perm = [0, 2, 1]>(r) out = Reshape(t, four)"
     assert simplified(nodes, three=[6, 4, 5], four=[2, 3, 5, 4]) == ["Transpose"]
+
+
+@pytest.mark.parametrize("opset", [13, 14])
+def test_joined_reshapes_hold_on_empty_axes(opset):
+    text = """g (float[batch, sequence, 8] x) => (float[batch, sequence, 2, 4] y) {
+        sizes = Shape(x) both = Gather(sizes, first_two) by_head = Concat<axis = 0>(both, heads)
+        rows = Reshape(x, flat) outer = Concat<axis = 0>(both, width) back = Reshape<allowzero = 1>(rows, outer)
+        split = Reshape(back, by_head) y = Relu(split) }"""
+    if opset < 14:
+        text = text.replace("Reshape<allowzero = 1>(rows, outer)", "Unsqueeze(x, last_axis)")
+    integers = {"first_two": [0, 1], "heads": [2, 4], "flat": [-1, 8], "width": [8], "last_axis": [-1]}
+    path = write("m.onnx", text, opset, **{name: i64(value) for name, value in integers.items()})
+    feeds = [{"x": normal(*sizes, 8)} for sizes in [(2, 3), (2, 0), (0, 3)]]
+    assert after_pass(simplify_layout, path, *feeds).applied == (0 if opset < 14 else 1)
