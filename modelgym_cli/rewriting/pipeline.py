@@ -43,6 +43,7 @@ from modelgym_cli.graph.precision.summary import (
     source_precision,
     source_quantization,
 )
+from modelgym_cli.graph.repair.attention_operator import write_out_attention
 from modelgym_cli.graph.repair.dtypes import narrow_float64, refuse_unsupported_tensors
 from modelgym_cli.graph.repair.normalize import has_unknown_operators, normalize, remove_unused
 from modelgym_cli.graph.repair.opset import OpsetError, convert_opset
@@ -144,6 +145,7 @@ class _Pipeline:
         refuse_unsupported_tensors(model)
         self._notes += narrow_float64(model)
         self._notes += legalize_qdq(model)
+        write_out_attention(model)
         if self._settings.optimize:
             # This may raise the opset, which makes every node anew, so it comes before anything is measured.
             prepare(model)
