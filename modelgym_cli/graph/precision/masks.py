@@ -1,132 +1,314 @@
-"""Brings attention masks into a 16-bit type's range.
+"""Gives masked attention a form that has the source's result in 16 bits, on a fully masked row too.
 
-    before:  Softmax(scores + mask)
-    after:   Softmax(scores + Clip(mask, -limit, limit))
+    before:               Softmax(scores + mask)
+    after, for -3.4e38:   Softmax(Min(scores, Where(mask < 0, -16384, 65504)))
+    after, for -10000:    Softmax(scores + Max(mask - ReduceMax(mask), -16384))
+    after, for the rest:  Softmax(scores + mask - ReduceMax(mask)), in fp32
 
-A mask of -3.4e38 becomes -inf when narrowed, and a row masked throughout then gives NaN. Even
--65504 overflows once a score is added to it. Softmax cannot tell either from a milder value.
+In fp32, -3.4e38 absorbs any score, so a fully masked row is uniform. With -10000 it keeps its scores, with -1e9 they
+are rounded to multiples of 64, and with -inf it is NaN. Of these, a sum in 16 bits gives only the last.
+
+What is computed from the mask alone is shared by the layers. TensorRT fuses the rest into its attention kernel.
 """
 
+import functools
+import itertools
 import math
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 
 import numpy as np
 import onnx_ir as ir
 
-from modelgym_cli.graph.analysis.magnitudes import BOUNDED, Magnitudes, fill_value, is_float
-from modelgym_cli.graph.editing import MOVES_VALUES, Editor, inputs_of, lazy_tensor, op_of, users_of
-from modelgym_cli.tensors.feeds import Array
+from modelgym_cli.graph.analysis.magnitudes import Magnitudes
+from modelgym_cli.graph.analysis.mask_values import MaskValues
+from modelgym_cli.graph.analysis.masked_scores import MaskedScores
+from modelgym_cli.graph.analysis.shape_inference import SymbolicShapes
+from modelgym_cli.graph.editing import Editor, inputs_of, op_of, opset_of, users_of
+from modelgym_cli.graph.repair.normalize import remove_unused
 
-# A quarter of fp16's range, so that three masks and a score can be summed. In bf16, far enough
-# from the limit to survive the scaling inside fused attention.
+_FP32 = ir.DataType.FLOAT
+# How far below 0 a masked score is put. It is a quarter of fp16's range, and in bf16 far enough from the limit to
+# survive the scaling inside fused attention.
 MASK_MAGNITUDE = {ir.DataType.FLOAT16: 2.0**14, ir.DataType.BFLOAT16: 2.0**100}
+# A larger score could show through a mask.
+_LARGEST_SCORE = 2.0**12
+# In fp32, a filler from here on absorbs every such score, and one up to here moves a score by less than 0.01.
+_ABSORBING_FILLER = -(2.0**37)
+_MILD_FILLER = -(2.0**17)
+_AXES_AS_INPUT_OPSET = 18
 
-_APPLIES_MASK = frozenset({"Add", "Max", "Sub", "Sum", "Where"})
-_KEEPS_MASK = _APPLIES_MASK | MOVES_VALUES | {"Cast"}
+_SOFTMAXES = frozenset({"LogSoftmax", "Softmax"})
+_ADDS = frozenset({"Add", "Sub", "Sum"})
+_KEEPS_SCORES = frozenset({"Cast", "Identity"})
+_NEEDS_FP32 = "a fully masked row would come out otherwise in 16 bits"
 
 
 @dataclass(frozen=True, kw_only=True)
 class Masking:
-    """Where a graph's attention masks are applied."""
+    """What the choice of types must know about a graph's masks."""
 
-    operands: list[tuple[ir.Node, int]]
-    """Each node at which a mask meets the scores, with the mask's position among its inputs."""
-    masked_scores: set[ir.Value]
-    """The tensors from there to the Softmax."""
+    kept: dict[str, str] = field(default_factory=dict)
+    """The names of the nodes that must stay in fp32, each with the reason."""
+    operands: set[tuple[ir.Node, int]] = field(default_factory=set)
+    """Each node and input position that holds a mask which cannot make the node overflow."""
+    masked_scores: set[ir.Value] = field(default_factory=set)
+    """The tensors between a mask and its Softmax, whose measured amax is the mask's."""
 
 
-def find_masks(model: ir.Model, magnitudes: Magnitudes, limit: float, amax: Mapping[str, float]) -> Masking:
-    """Find the masks that may exceed `limit`, and that only ever reach a Softmax.
+def rewrite_masks(model: ir.Model, target: ir.DataType, amax: Mapping[str, float], keep: Collection[str]) -> Masking:
+    """Rewrite the masks of an fp32 model, in place, for a conversion to `target`.
 
-    `amax` holds the measured amax of tensors, by name.
+    `amax` holds the measured amax of tensors, and `keep` the nodes that will stay in fp32, both by name.
     """
-    nodes = list(model.graph.all_nodes())
-    candidates = _large_non_activations(nodes, magnitudes, limit)
-    operands: list[tuple[ir.Node, int]] = []
-    masked_scores: set[ir.Value] = set()
-    for node in _nodes_reaching_only_softmax(nodes):
-        scores = magnitudes.activations.intersection(inputs_of(node))
-        # Scores that rival the milder mask would show through it, so the real one must stay.
-        has_large_scores = any(amax.get(value.name or "", 0) > limit / 4 for value in scores - masked_scores)
-        if not scores or has_large_scores:
-            continue
-        slots = _mask_slots(node, candidates, limit)
-        operands += [(node, slot) for slot in slots]
-        if slots or scores & masked_scores:
-            masked_scores.update(node.outputs)
-    return Masking(operands=operands, masked_scores=masked_scores)
+    if not any(op_of(node) in _SOFTMAXES for node in model.graph.all_nodes()):
+        return Masking()
+    masking = _Rewriter(model, target, amax, keep).run()
+    remove_unused(model)
+    return masking
 
 
-def _large_non_activations(nodes: Sequence[ir.Node], magnitudes: Magnitudes, limit: float) -> set[ir.Value]:
-    """Return the float tensors that may exceed `limit` and carry no signal: large constants, and what they make."""
-    large = set(magnitudes.mask_inputs)
-    for node in nodes:
-        floats = [value for value in inputs_of(node) if is_float(value)]
-        large.update(value for value in floats if _is_large_constant(value, magnitudes, limit))
-        if op_of(node) in BOUNDED or magnitudes.activations.intersection(floats):
-            continue
-        if large.intersection(floats) or limit < abs(fill_value(node)) < math.inf:
-            large.update(node.outputs)
-    return {value for value in large - magnitudes.activations if is_float(value)}
+@dataclass(frozen=True, kw_only=True)
+class _Block:
+    """One Softmax of masked scores."""
+
+    steps: list[ir.Node]
+    """The nodes that mask the scores and add biases, in order."""
+    tail: list[ir.Node]
+    """The casts and reshapes that follow, and the Softmax."""
+
+    @property
+    def result(self) -> ir.Value:
+        """The scores with every mask applied."""
+        return self.steps[-1].outputs[0]
 
 
-def _is_large_constant(value: ir.Value, magnitudes: Magnitudes, limit: float) -> bool:
-    constant = magnitudes.constant(value)
-    return constant is not None and constant.amax > limit
+class _Rewriter:
+    """Chooses a form for each block, and gathers what the choice of types must know."""
 
+    def __init__(self, model: ir.Model, target: ir.DataType, amax: Mapping[str, float], keep: Collection[str]) -> None:
+        magnitudes = Magnitudes(model)
+        self._model = model
+        self._target = target
+        self._amax = amax
+        self._keep = keep
+        self._scores = MaskedScores(model, magnitudes)
+        self._values = MaskValues(magnitudes)
+        self._nodes = _SharedNodes(model)
+        self._order = {node: position for position, node in enumerate(model.graph.all_nodes())}
+        self._masking = Masking()
 
-def _nodes_reaching_only_softmax(nodes: Sequence[ir.Node]) -> list[ir.Node]:
-    """Return, in graph order, the nodes that keep a mask as it is and pass it to nothing but a Softmax."""
-    found: set[ir.Node] = set()
+    @functools.cached_property
+    def _shapes(self) -> SymbolicShapes:
+        return SymbolicShapes(self._model)
 
-    def ends_in_softmax(value: ir.Value) -> bool:
-        if value.is_graph_output():
+    def run(self) -> Masking:
+        blocks = []
+        for node in self._order:
+            if op_of(node) in _SOFTMAXES and (block := self._find_block(node)):
+                blocks.append(block)
+        following: dict[ir.Node, ir.Node] = {}
+        for graph in self._model.graphs():
+            following.update(itertools.pairwise(graph))
+        # In graph order, so that what blocks share comes before all of them.
+        for block in sorted(blocks, key=lambda block: self._order[block.steps[-1]]):
+            self._nodes.anchor = following[block.steps[-1]]
+            self._rewrite(block)
+        return self._masking
+
+    def _find_block(self, softmax: ir.Node) -> _Block | None:
+        steps = sorted(self._scores.steps_to(inputs_of(softmax)[0]), key=self._order.__getitem__)
+        if not steps:
+            return None
+        tail = [softmax]
+        while op_of(steps[-1]) in (*_KEEPS_SCORES, "Flatten", "Reshape") and _has_one_reader(steps[-1]):
+            tail.insert(0, steps.pop())
+        return _Block(steps=steps, tail=tail)
+
+    def _rewrite(self, block: _Block) -> None:
+        self._masking.masked_scores.update(node.outputs[0] for node in [*block.steps, *block.tail[:-1]])
+        if not all(map(self._is_plain_step, block.steps)):
+            self._keep_block_in_fp32(block)
+            return
+        mask = self._whole_mask(block)
+        if self._is_zero_or_minus_infinity(mask):
+            return
+        narrow = self._narrow_form(block, mask) if self._may_change(block) else None
+        if narrow is not None:
+            self._masking.operands.add((narrow, 1))
+            narrow.name, block.steps[-1].name = block.steps[-1].name, narrow.name
+            block.result.replace_all_uses_with(narrow.outputs[0])
+            self._feed_tail(block, narrow.outputs[0])
+            return
+        self._keep_block_in_fp32(block)
+        if self._has_rows_on_last_axis(block):
+            # The Softmax cannot tell, but a fused kernel scales its input, and -3.4e38 would then overflow.
+            self._feed_tail(block, self._nodes.add("Sub", block.result, self._finite_row_max(mask)))
+            self._keep_in_fp32(self._nodes.take_new())
+
+    # What a block allows
+
+    def _is_plain_step(self, step: ir.Node) -> bool:
+        """Return whether the step only adds to scores or overwrites some, so that its mask can be taken apart."""
+        op, masks, scores = op_of(step), self._scores.masks_at(step), self._scores.scores_at(step)
+        if step.outputs[0].dtype != _FP32:
             return False
-        return all(op_of(user) == "Softmax" or user in found for user in users_of(value))
+        if not masks:
+            return op in _KEEPS_SCORES or op in ("Add", "Sum")
+        return len(scores) == 1 and (op in ("Add", "Max", "Sum", "Where") or (op == "Sub" and step.inputs[1] in masks))
 
-    for node in reversed(nodes):
-        if op_of(node) in _KEEPS_MASK and all(ends_in_softmax(value) for value in node.outputs):
-            found.add(node)
-    return [node for node in nodes if node in found]
+    def _is_zero_or_minus_infinity(self, mask: ir.Value) -> bool:
+        values = self._values.of(mask)
+        return values is not None and values <= {0, -math.inf}
+
+    def _may_change(self, block: _Block) -> bool:
+        """Return whether the Softmax alone sees the masked scores, and nothing asks for fp32."""
+        if op_of(block.tail[-1]) != "Softmax" or not all(map(_has_one_reader, block.steps)):
+            return False
+        if any(node.name in self._keep for node in [*block.steps, *block.tail]):
+            return False
+        scores = {value for step in block.steps for value in self._scores.scores_at(step)}
+        largest = max(self._amax.get(value.name or "", 0) for value in scores - self._masking.masked_scores)
+        return largest <= MASK_MAGNITUDE[self._target] / 4
+
+    def _has_rows_on_last_axis(self, block: _Block) -> bool:
+        """Return whether the Softmax runs along the last axis of the scores, as they are when they are masked."""
+        softmax = block.tail[-1]
+        axis = softmax.attributes.get_int("axis", -1)
+        if axis == -1 and all(op_of(node) in _KEEPS_SCORES for node in block.tail[:-1]):
+            return True
+        before, after = (self._shapes.dims(value) or value.shape for value in (block.result, inputs_of(softmax)[0]))
+        return bool(before and after and before[-1] == after[-1] and axis in (-1, len(after) - 1))
+
+    # The forms
+
+    def _narrow_form(self, block: _Block, mask: ir.Value) -> ir.Node | None:
+        """Return a node that masks the scores in 16 bits, if the mask's values allow one."""
+        values = self._values.of(mask)
+        if values is None or max(values) > 0:
+            return None
+        fillers = values - {0}
+        has_rows = self._has_rows_on_last_axis(block)
+        if self._hides_scores(block, fillers) and (has_rows or len(fillers) == 1):
+            masked = self._nodes.add("Min", self._unmasked(block), self._ceiling(mask, fillers))
+        elif has_rows and min(fillers) >= _MILD_FILLER and self._operators_applying_masks(block) <= _ADDS:
+            masked = self._nodes.add("Add", self._unmasked(block), self._relative_mask(mask))
+        else:
+            return None
+        self._nodes.take_new()
+        return masked.producer()
+
+    def _operators_applying_masks(self, block: _Block) -> set[str]:
+        return {op_of(step) for step in block.steps if self._scores.masks_at(step)}
+
+    def _hides_scores(self, block: _Block, fillers: Collection[float]) -> bool:
+        """Return whether nothing is left of a masked score, because the filler absorbs it or takes its place."""
+        only_overwrites = self._operators_applying_masks(block) == {"Where"}
+        highest = -2 * _LARGEST_SCORE if only_overwrites else _ABSORBING_FILLER
+        written = list(fillers)
+        for mask in self._masks_of(step for step in block.steps if op_of(step) not in _ADDS):
+            written += self._values.of(mask) or [0]
+        return max(written) <= highest
+
+    def _ceiling(self, mask: ir.Value, fillers: Collection[float]) -> ir.Value:
+        """Return what each score is limited to: far below any score where it is masked, and no limit elsewhere."""
+        add, masked_score = self._nodes.add, -MASK_MAGNITUDE[self._target]
+        lowered: ir.Value | float = masked_score
+        if len(fillers) > 1:
+            # In a fully masked row, the keys with the highest filler share the attention.
+            lowered = add("Where", add("Less", mask, self._nodes.row_max(mask)), 2 * masked_score, lowered)
+        if -math.inf in fillers:
+            lowered = add("Where", add("IsInf", self._nodes.row_max(mask)), -math.inf, lowered)
+        return add("Where", add("Less", mask, 0.0), lowered, float(self._target.max))
+
+    def _relative_mask(self, mask: ir.Value) -> ir.Value:
+        """Return the mask less each row's largest value, which makes that of a fully masked row 0."""
+        add = self._nodes.add
+        return add("Max", add("Sub", mask, self._nodes.row_max(mask)), -MASK_MAGNITUDE[self._target])
+
+    def _finite_row_max(self, mask: ir.Value) -> ir.Value:
+        row_max = self._nodes.row_max(mask)
+        return self._nodes.add("Where", self._nodes.add("IsInf", row_max), 0.0, row_max)
+
+    # Taking a block apart, and putting it together
+
+    def _whole_mask(self, block: _Block) -> ir.Value:
+        """Return all of a block's masks as one, which is what its steps make of scores of 0."""
+        on_zeros: dict[ir.Value, ir.Value] = {}
+        for step in block.steps:
+            scores = self._scores.scores_at(step)
+            inputs = [on_zeros.get(value, 0.0) if value in scores else value for value in inputs_of(step)]
+            op = "Identity" if op_of(step) in _KEEPS_SCORES else op_of(step)
+            on_zeros[step.outputs[0]] = self._nodes.add(op, *inputs)
+        return on_zeros[block.result]
+
+    def _unmasked(self, block: _Block) -> ir.Value:
+        """Return the scores with their biases, and without their masks."""
+        unmasked: dict[ir.Value, ir.Value] = {}
+        for step in block.steps:
+            scores = [unmasked.get(value, value) for value in self._scores.scores_at(step)]
+            unmasked[step.outputs[0]] = functools.reduce(functools.partial(self._nodes.add, "Add"), scores)
+        return unmasked[block.result]
+
+    def _feed_tail(self, block: _Block, scores: ir.Value) -> None:
+        scores.shape = block.result.shape
+        block.tail[0].replace_input_with(0, scores)
+        for node in block.tail[:-1]:
+            self._nodes.rename(node.outputs[0])
+
+    def _keep_block_in_fp32(self, block: _Block) -> None:
+        self._keep_in_fp32([*block.steps, *block.tail], self._masks_of(block.steps))
+
+    def _keep_in_fp32(self, nodes: Collection[ir.Node], masks: Collection[ir.Value] = ()) -> None:
+        """Keep these nodes, and those that make these masks."""
+        for node in itertools.chain(nodes, *map(self._scores.makers_of, masks)):
+            self._masking.kept[node.name or ""] = _NEEDS_FP32
+
+    def _masks_of(self, steps: Iterable[ir.Node]) -> list[ir.Value]:
+        return [mask for step in steps for mask in self._scores.masks_at(step)]
 
 
-def _mask_slots(node: ir.Node, candidates: set[ir.Value], limit: float) -> list[int]:
-    if op_of(node) not in _APPLIES_MASK:
-        return []
-    return [slot for slot, value in enumerate(node.inputs) if value in candidates and not _is_bias(value, limit)]
+def _has_one_reader(node: ir.Node) -> bool:
+    return not node.outputs[0].is_graph_output() and len(users_of(node.outputs[0])) == 1
 
 
-def _is_bias(value: ir.Value, limit: float) -> bool:
-    """Return whether this is a constant with several large values, whose differences matter. A mask has one."""
-    if value.const_value is None:
-        return False
-    array = value.const_value.numpy()
-    large_values = array[np.isfinite(array) & (np.abs(array) > limit)]
-    return np.unique(large_values).size != 1
+class _SharedNodes:
+    """Adds fp32 nodes before `anchor`. One that its scope already has is not made again, so layers share them."""
 
+    anchor: ir.Node
 
-def soften_masks(model: ir.Model, masking: Masking, limit: float) -> None:
-    """Clip each mask to `limit` where it meets the scores. Its other readers still get the original."""
-    editor = Editor(model)
-    softened: dict[tuple[ir.Value, ir.Graph | None], ir.Value] = {}
-    for node, slot in masking.operands:
-        mask = node.inputs[slot]
-        assert mask is not None
-        if (mask, node.graph) not in softened:
-            softened[mask, node.graph] = _soften(editor, node, mask, limit)
-        node.replace_input_with(slot, softened[mask, node.graph])
+    def __init__(self, model: ir.Model) -> None:
+        self._editor = Editor(model)
+        self._opset = opset_of(model)
+        self._made: dict[tuple[object, ...], ir.Value] = {}
+        self._new: list[ir.Node] = []
+        # With one axis, a constant gives any mask an axis to reduce.
+        self._number = functools.cache(lambda number: self._editor.constant("filler", np.array([number], np.float32)))
+        self._last_axis = functools.cache(lambda: self._editor.constant("last_axis", np.array([-1], np.int64)))
 
+    def add(self, op: str, *operands: ir.Value | float, **attributes: Sequence[int]) -> ir.Value:
+        """Return the result of this operator. Numbers become constants."""
+        inputs = [each if isinstance(each, ir.Value) else self._number(each) for each in operands]
+        key = (self.anchor.graph, op, *inputs)
+        if key not in self._made:
+            dtype = ir.DataType.BOOL if op in ("IsInf", "Less") else _FP32
+            node = self._editor.node(op, inputs, f"{self.anchor.name}.mask", dtype, attributes)
+            self.anchor.prepend(node)
+            self._new.append(node)
+            self._made[key] = node.outputs[0]
+        return self._made[key]
 
-def _soften(editor: Editor, user: ir.Node, mask: ir.Value, limit: float) -> ir.Value:
-    stem = f"{mask.name}.softened"
-    tensor = mask.const_value
-    if tensor is not None:
-        clipped = lazy_tensor(lambda: _clip_finite(tensor.numpy(), limit), ir.DataType.FLOAT, tensor.shape.numpy())
-        return editor.constant(stem, clipped)
-    bounds = [editor.constant(f"{stem}.bound", np.array(bound, np.float32)) for bound in (-limit, limit)]
-    return editor.before(user, "Clip", [mask, *bounds], stem, ir.DataType.FLOAT)
+    def row_max(self, mask: ir.Value) -> ir.Value:
+        """Return the largest value along the last axis, which is kept."""
+        if self._opset >= _AXES_AS_INPUT_OPSET:
+            return self.add("ReduceMax", mask, self._last_axis())
+        return self.add("ReduceMax", mask, axes=[-1])
 
+    def take_new(self) -> list[ir.Node]:
+        """Return the nodes made since the last call."""
+        new, self._new = self._new, []
+        return new
 
-def _clip_finite(array: Array, limit: float) -> Array:
-    return np.where(np.isinf(array), array, array.clip(-limit, limit))
+    def rename(self, value: ir.Value) -> None:
+        """Give a new name to a tensor whose values have changed."""
+        value.name = self._editor.fresh(f"{value.name}.remasked")

@@ -23,7 +23,7 @@ from modelgym_cli.graph.analysis.magnitudes import Magnitudes, is_float
 from modelgym_cli.graph.editing import READS_SHAPE_ONLY, op_of, opset_of, tensors_of
 from modelgym_cli.graph.precision.cast import apply_types
 from modelgym_cli.graph.precision.exact import DECISIONS, find_exact_nodes
-from modelgym_cli.graph.precision.masks import MASK_MAGNITUDE, find_masks, soften_masks
+from modelgym_cli.graph.precision.masks import Masking, rewrite_masks
 from modelgym_cli.graph.precision.operators import why_unsupported
 from modelgym_cli.graph.precision.overflow import find_out_of_range
 from modelgym_cli.graph.precision.patterns import find_centering, find_logs_of_probabilities
@@ -74,7 +74,9 @@ def convert_floats(
         amax: The measured amax of tensors, by name. It is empty when there is no data.
         capabilities: What the target SDK can build.
     """
-    facts = _GraphFacts(model, target, amax, keep)
+    masking = rewrite_masks(model, target, amax, keep)
+    keep = {**masking.kept, **keep}
+    facts = _GraphFacts(model, target, amax, keep, masking)
     opset = opset_of(model)
     kept = []
     for node in facts.float_nodes:
@@ -91,7 +93,6 @@ def convert_floats(
         # TensorRT works out a constant expression once, at build time, so its type is not worth reporting.
         if keep_wider is not None and not facts.magnitudes.folded.issuperset(node.outputs):
             kept.append(KeptNode(name, node.op_type, FLOAT_LABELS[dtype], keep_wider.reason))
-    soften_masks(model, facts.masking, MASK_MAGNITUDE[target])
     apply_types(model, facts.narrowed)
     return kept
 
@@ -108,14 +109,14 @@ class _KeepWider:
 class _GraphFacts:
     """What the rules know about the graph around a node."""
 
-    def __init__(self, model: ir.Model, target: ir.DataType, amax: Mapping[str, float], keep: Collection[str]) -> None:
+    def __init__(
+        self, model: ir.Model, target: ir.DataType, amax: Mapping[str, float], keep: Collection[str], masking: Masking
+    ) -> None:
         self.float_nodes = [node for node in model.graph.all_nodes() if _computes_with_floats(node)]
         self.magnitudes = Magnitudes(model)
-        self.masking = find_masks(model, self.magnitudes, MASK_MAGNITUDE[target], amax)
-        masks = set(self.masking.operands)
-        self.operands = {node: _float_operands(node, masks) for node in self.float_nodes}
-        """Each node's float inputs, apart from the masks that `soften_masks` will clip to the target's range."""
-        self.out_of_range = find_out_of_range(self.operands, target, self.magnitudes, amax, self.masking.masked_scores)
+        self.operands = {node: _float_operands(node, masking.operands) for node in self.float_nodes}
+        """Each node's float inputs, apart from the masks that `rewrite_masks` has dealt with."""
+        self.out_of_range = find_out_of_range(self.operands, target, self.magnitudes, amax, masking.masked_scores)
         wide = {node for node in self.float_nodes if node.name in keep or node in self.out_of_range}
         self.exact = find_exact_nodes(Dataflow(model, self.magnitudes), wide)
         self.centering = find_centering(model)

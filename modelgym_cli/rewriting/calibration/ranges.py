@@ -10,9 +10,9 @@ from modelgym_cli.errors import InputError
 from modelgym_cli.formats.rewrite_report import Measurements
 from modelgym_cli.formats.tables.table import INT8_MAX, TENSORRT_CACHE, Table
 from modelgym_cli.graph.analysis.magnitudes import Magnitudes
+from modelgym_cli.graph.analysis.masked_scores import MaskedScores
 from modelgym_cli.graph.analysis.weight_layers import WeightLayer, activations_to_quantize
 from modelgym_cli.graph.editing import all_values
-from modelgym_cli.graph.precision.masks import find_masks
 from modelgym_cli.graph.precision.qdq import INT8, LARGEST, smoothing_factors
 from modelgym_cli.rewriting.calibration.observe import Observations, observe, tensor_shapes
 from modelgym_cli.rewriting.calibration.sensitivity import NodeFinder, RoundingTrials, sensitive_tensors
@@ -143,7 +143,7 @@ def _tensors_holding_masks(model: ir.Model, amax: Mapping[str, float]) -> set[st
     """Return the names of the tensors whose amax is that of a mask constant, and so is no range."""
     magnitudes = Magnitudes(model)
     names = {name for name, value in amax.items() if value > _LARGEST_SIGNAL}
-    names.update(value.name or "" for value in find_masks(model, magnitudes, _MILDEST_MASK, {}).masked_scores)
+    names.update(value.name or "" for value in MaskedScores(model, magnitudes).before_softmax())
     for value in all_values(model):
         name = value.name or ""
         if value not in magnitudes.activations and amax.get(name, 0) > _MILDEST_MASK:
