@@ -141,7 +141,7 @@ class _Rewriter:
             self._feed_tail(block, narrow.outputs[0])
             return
         self._keep_block_in_fp32(block)
-        if self._has_rows_on_last_axis(block):
+        if any(map(self._may_be_huge, self._masks_of(block.steps))) and self._has_rows_on_last_axis(block):
             # The Softmax cannot tell, but a fused kernel scales its input, and -3.4e38 would then overflow.
             self._feed_tail(block, self._nodes.add("Sub", block.result, self._finite_row_max(mask)))
             self._keep_in_fp32(self._nodes.take_new())
@@ -160,6 +160,10 @@ class _Rewriter:
     def _is_zero_or_minus_infinity(self, mask: ir.Value) -> bool:
         values = self._values.of(mask)
         return values is not None and values <= {0, -math.inf}
+
+    def _may_be_huge(self, mask: ir.Value) -> bool:
+        values = self._values.of(mask) if mask.const_value is None else mask.const_value.numpy().flat
+        return values is None or any(abs(value) > -_MILD_FILLER for value in values)
 
     def _may_change(self, block: _Block) -> bool:
         """Return whether the Softmax alone sees the masked scores, and nothing asks for fp32."""
