@@ -117,7 +117,7 @@ def _render(result: "BuildResult", verbose: bool) -> Iterator[RenderableType]:
     manifest = result.manifest
     size = views.size_text(manifest.engine["bytes"])
     outcome = "Unchanged" if result.skipped else "Built"
-    yield views.headline(outcome, f"{result.engine} ({manifest.precision.effective}, {size})")
+    yield views.headline(outcome, f"{result.engine} ({manifest.precision_used}, {size})")
     yield from views.tensors(manifest.inputs, manifest.outputs)
     yield from views.profiles(manifest.profiles)
     yield from views.precision(manifest.precision, verbose)

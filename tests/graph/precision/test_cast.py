@@ -11,12 +11,12 @@ from tests.support.precision import (
 
 def test_resize_scales_shared_with_a_mul_stay_fp32(tmp_path):
     text = """g (float[1, 1, 4, 4] x) => (float[1, 1, 8, 8] y, float[1, 1, 4, 4] z) {
-        y = Resize<mode = "nearest">(x, , scales) z = Mul(x, scales) }"""
-    path = write(tmp_path / "m.onnx", text, scales=f32([1, 1, 2, 2]))
+        h = MatMul(x, w) y = Resize<mode = "nearest">(h, , scales) z = Mul(h, scales) }"""
+    path = write(tmp_path / "m.onnx", text, scales=f32([1, 1, 2, 2]), w=normal(4, 4))
     model, _ = rewritten(path)
     assert [value and value.dtype for value in node(model, "node_y").inputs] == [FP16, None, FP32]
     assert node(model, "node_z").inputs[1].dtype == FP16
-    assert TensorRTBuilder().build(path).manifest.precision.nodes == {"fp16": 2}
+    assert TensorRTBuilder().build(path).manifest.precision.nodes == {"fp16": 3}
 
 
 def test_subgraphs_that_use_outer_tensors(tmp_path):
