@@ -24,7 +24,7 @@ from modelgym_cli.graph.analysis.magnitudes import Magnitudes
 from modelgym_cli.graph.analysis.mask_values import MaskValues
 from modelgym_cli.graph.analysis.masked_scores import MaskedScores
 from modelgym_cli.graph.analysis.shape_inference import SymbolicShapes
-from modelgym_cli.graph.editing import Editor, inputs_of, op_of, opset_of, users_of
+from modelgym_cli.graph.editing import Editor, constant_scalar, inputs_of, op_of, opset_of, users_of
 from modelgym_cli.graph.repair.normalize import remove_unused
 
 _FP32 = ir.DataType.FLOAT
@@ -223,6 +223,9 @@ class _Rewriter:
             lowered = add("Where", add("Less", mask, self._nodes.row_max(mask)), 2 * masked_score, lowered)
         if -math.inf in fillers:
             lowered = add("Where", add("IsInf", self._nodes.row_max(mask)), -math.inf, lowered)
+        # TensorRT may compute the mask inside each attention kernel, where every node costs.
+        if (seen := _where_zero(mask)) is not None:
+            return add("Where", seen, float(self._target.max), lowered)
         return add("Where", add("Less", mask, 0.0), lowered, float(self._target.max))
 
     def _relative_mask(self, mask: ir.Value) -> ir.Value:
@@ -270,6 +273,24 @@ class _Rewriter:
 
     def _masks_of(self, steps: Iterable[ir.Node]) -> list[ir.Value]:
         return [mask for step in steps for mask in self._scores.masks_at(step)]
+
+
+def _where_zero(mask: ir.Value) -> ir.Value | None:
+    """For a mask that is `0 + Where(condition, 0, filler)`, return the condition."""
+    total = mask.producer()
+    if total is None or op_of(total) != "Add":
+        return None
+    for zero, term in itertools.permutations(inputs_of(total)):
+        where = term.producer()
+        if constant_scalar(zero) == 0 and where is not None and op_of(where) == "Where":
+            condition, *numbers = inputs_of(where)
+            if constant_scalar(numbers[0]) == 0 and all(_is_number(number) for number in numbers):
+                return condition
+    return None
+
+
+def _is_number(value: ir.Value) -> bool:
+    return value.const_value is not None and len(value.const_value.shape) == 0
 
 
 def _has_one_reader(node: ir.Node) -> bool:
