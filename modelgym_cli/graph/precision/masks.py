@@ -3,7 +3,7 @@
     before:               Softmax(scores + mask)
     after, for -3.4e38:   Softmax(Min(scores, Where(mask < 0, -16384, 65504)))
     after, for -10000:    Softmax(scores + Max(mask - ReduceMax(mask), -16384))
-    after, for the rest:  Softmax(scores + mask - ReduceMax(mask)), in fp32
+    after, for the rest:  Softmax(scores + mask - ReduceMax(mask)), with that sum in fp32
 
 In fp32, -3.4e38 absorbs any score, so a fully masked row is uniform. With -10000 it keeps its scores, with -1e9 they
 are rounded to multiples of 64, and with -inf it is NaN. Of these, a sum in 16 bits gives only the last.
@@ -140,11 +140,10 @@ class _Rewriter:
             block.result.replace_all_uses_with(narrow.outputs[0])
             self._feed_tail(block, narrow.outputs[0])
             return
-        self._keep_block_in_fp32(block)
         if any(map(self._may_be_huge, self._masks_of(block.steps))) and self._has_rows_on_last_axis(block):
-            # The Softmax cannot tell, but a fused kernel scales its input, and -3.4e38 would then overflow.
-            self._feed_tail(block, self._nodes.add("Sub", block.result, self._finite_row_max(mask)))
-            self._keep_in_fp32(self._nodes.take_new())
+            self._sum_in_fp32(block, mask)
+        else:
+            self._keep_block_in_fp32(block)
 
     # What a block allows
 
@@ -201,6 +200,17 @@ class _Rewriter:
             return None
         self._nodes.take_new()
         return masked.producer()
+
+    def _sum_in_fp32(self, block: _Block, mask: ir.Value) -> None:
+        """Mask the scores as the source does, and then bring the highest of each row back to a score's size."""
+        self._keep_in_fp32(block.steps, self._masks_of(block.steps))
+        if self._may_change(block):
+            # In front of a NaN guard, TensorRT fuses only a 16-bit Softmax.
+            self._masking.operands.add((block.tail[0], 0))
+        else:
+            self._keep_in_fp32(block.tail)
+        self._feed_tail(block, self._nodes.add("Sub", block.result, self._finite_row_max(mask)))
+        self._keep_in_fp32(self._nodes.take_new())
 
     def _operators_applying_masks(self, block: _Block) -> set[str]:
         return {op_of(step) for step in block.steps if self._scores.masks_at(step)}
