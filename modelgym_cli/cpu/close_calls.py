@@ -5,6 +5,7 @@ Whatever that changes may differ. Nothing else may.
 """
 
 import logging
+import math
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -21,8 +22,10 @@ from modelgym_cli.graph.analysis.decisions import (
     may_decide,
     picks_rows,
     ranking_behind,
+    rectifies_an_output,
 )
-from modelgym_cli.graph.editing import HALF_TYPES
+from modelgym_cli.graph.editing import HALF_TYPES, inputs_of
+from modelgym_cli.graph.precision.branches import deciding_ifs, take_branches
 from modelgym_cli.graph.precision.nudges import Controls, add_nudges
 from modelgym_cli.graph.precision.probes import exposed
 from modelgym_cli.graph.precision.retype import to_fp32
@@ -30,7 +33,7 @@ from modelgym_cli.graph.randomness import random_nodes
 from modelgym_cli.graph.repair.normalize import normalize
 from modelgym_cli.graph.source import Source
 from modelgym_cli.metrics.boundaries import settle_among, settle_between, settle_indices, settle_tables
-from modelgym_cli.metrics.scale import logit, spread
+from modelgym_cli.metrics.scale import LOGIT_UNIT, logit, spread
 from modelgym_cli.tensors.feeds import Array, Feed
 
 _log = logging.getLogger(__name__)
@@ -39,6 +42,8 @@ _log = logging.getLogger(__name__)
 _TIE_BREAK = 1e-6
 # A probability is also rounded where its logit is far out, by about this share of the noise.
 _PROBABILITY_RESOLUTION = 1 / 32
+# A Relu that lets through less than this share of its input leaves only values that lay near its boundary.
+_SPARSE = 0.1
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,38 +64,62 @@ class CloseCalls:
         self._source = source
         self._noise = noise
         self._last: tuple[Feed, _Alternatives] | None = None
+        self._by_branches: dict[tuple[bool, ...], _SteerableModel] = {}
+        graph = source.model.graph
+        self._has_branches = bool(deciding_ifs(source.model))
+        self._may_decide = self._has_branches or any(map(may_decide, graph))
+        self._rectified = {node.outputs[0].name for node in graph if rectifies_an_output(node)}
         # Extra runs would draw other random numbers than the run under test did.
-        self._may_decide = any(map(may_decide, source.model.graph)) and not random_nodes(source.model)
+        self._can_repeat = not random_nodes(source.model)
 
     @cached_property
-    def _steerable(self) -> "_SteerableModel":
-        return _SteerableModel(self._source)
+    def _conditions(self) -> tuple[CpuModel, list[str]]:
+        """A model that also gives the conditions of the Ifs that hold decisions, and their names."""
+        model = self._source.clone().model
+        conditions = [inputs_of(node)[0] for node in deciding_ifs(model)]
+        with exposed(model, conditions):
+            return CpuModel.exact(model), [value.name or "" for value in conditions]
+
+    def _steerable(self, feed: Feed) -> "_SteerableModel":
+        """Return the steerable model, with the branches that the source takes on this input."""
+        taken: tuple[bool, ...] = ()
+        if self._has_branches:
+            session, names = self._conditions
+            results = session.run(feed)
+            taken = tuple(bool(results[name].item()) for name in names)
+        if taken not in self._by_branches:
+            self._by_branches[taken] = _SteerableModel(self._source, taken)
+        return self._by_branches[taken]
 
     def settle(self, feed: Feed, expected: Feed, actual: Feed) -> Feed:
         """Return the nearest right value of each output that a close call can change."""
-        differing = {name for name in expected if self._may_decide and self._differs(expected[name], actual[name])}
-        if not differing or not differing & self._steerable.decided.keys():
+        differing = {name for name, array in expected.items() if self._may_settle(name, array, actual[name])}
+        if not differing:
             return {}
         try:
+            steerable = self._steerable(feed)
+            if not differing & steerable.decided.keys():
+                return {}
             if self._last is None or self._last[0] is not feed:
-                self._last = feed, self._steerable.run(feed, self._noise)
+                self._last = feed, steerable.run(feed, self._noise)
         except (InputError, ToolError) as error:
             # A nudged index can be out of range, for one. The source's own result then stands alone.
             _log.debug("%s", error.message)
             return {}
-        names = [name for name in expected if name in self._steerable.decided]
-        return self._settle(names, expected, actual, self._last[1])
+        return self._settle(steerable, expected, actual, self._last[1])
 
-    def _differs(self, expected: Array, actual: Array) -> bool:
+    def _may_settle(self, name: str, expected: Array, actual: Array) -> bool:
+        """Return whether an output differs, and a decision could be why."""
+        if not self._can_repeat or not (self._may_decide or (name in self._rectified and _is_sparse(expected))):
+            return False
         if expected.shape != actual.shape or expected.dtype.kind != "f":
             return not np.array_equal(expected, actual)
         return not np.allclose(actual.astype(np.float32), expected, rtol=self._noise / 4, atol=0)
 
-    def _settle(self, names: list[str], expected: Feed, actual: Feed, found: _Alternatives) -> Feed:
-        steerable = self._steerable
+    def _settle(self, steerable: "_SteerableModel", expected: Feed, actual: Feed, found: _Alternatives) -> Feed:
         settled = {}
         row_groups: dict[object, dict[str, int]] = {}
-        for name in names:
+        for name in filter(steerable.decided.__contains__, expected):
             want, got = expected[name], actual[name]
             others = [run[name] for run in found.nudged]
             if name in steerable.indices and want.shape == got.shape and want.size:
@@ -107,6 +136,10 @@ class CloseCalls:
         for axes in row_groups.values():
             settled |= settle_tables(axes, expected, found.nudged, actual, self._noise)
         return settled
+
+
+def _is_sparse(values: Array) -> bool:
+    return bool((values > 0).sum() < _SPARSE * values.size)
 
 
 def _width_of_each(scores: Array, coefficients: Array) -> Array:
@@ -135,8 +168,9 @@ def _row_axis(expected: Array, others: list[Array], reversed_picks: Array) -> in
 class _SteerableModel:
     """The source, with inputs that nudge its decisions."""
 
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: Source, branches: tuple[bool, ...]) -> None:
         self._model = model = source.clone().model
+        take_branches(model, branches)
         normalize(model)
         to_fp32(model, HALF_TYPES | {ir.DataType.DOUBLE})
         self._decisions = find_decisions(model)
@@ -171,7 +205,7 @@ class _SteerableModel:
             for decision, name in controls.widths.items():
                 # A threshold is pushed one way and then the other. A ranking always holds its winners back.
                 sign = -1 if is_second and not decision.is_ranking else 1
-                steering[name] = sign * widths.get(decision, np.zeros(2))
+                steering[name] = sign * widths.get(decision, np.zeros(3))
             return session.run(feed | steering)
 
         plain = steered({})
@@ -187,10 +221,10 @@ class _SteerableModel:
 
 def _coefficients(decision: Decision, scores: Array, noise: float) -> Array:
     """Return how far rounding may move a decision's scores. A probability's error arises in its logit."""
-    if scores.dtype.kind != "f":
-        return np.zeros(2)
+    if scores.dtype.kind != "f" or (rectifies_an_output(decision.node) and not _is_sparse(scores)):
+        return np.zeros(3)
     if not decision.is_computed:
-        return np.array([_TIE_BREAK * spread(scores), 0])
+        return np.array([_TIE_BREAK * spread(scores), 0, 0])
     if decision.is_probability:
-        return np.array([noise * _PROBABILITY_RESOLUTION, noise * max(spread(logit(scores)), 1)])
-    return np.array([noise * spread(scores), 0])
+        return np.array([noise * _PROBABILITY_RESOLUTION, noise * max(spread(logit(scores)), 1), noise])
+    return np.array([noise * spread(scores, LOGIT_UNIT if decision.is_ranking else math.inf), 0, noise])

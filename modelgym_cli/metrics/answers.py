@@ -6,13 +6,13 @@ It lowers the agreement that is reported, and does not fail the default limit.
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from modelgym_cli.metrics.detections import Detections, count_unmatched, read_detections, without_strays
 from modelgym_cli.metrics.expected import Expected, OutputKind
-from modelgym_cli.metrics.scale import spread
+from modelgym_cli.metrics.scale import LOGIT_UNIT, spread
 from modelgym_cli.metrics.tensor_error import NEAR_ZERO
 from modelgym_cli.metrics.tolerances import Tolerances
 from modelgym_cli.tensors.feeds import Array, Feed
@@ -42,6 +42,10 @@ class Agreement:
     def share(self) -> float | None:
         """The share of answers that are the source's."""
         return 1 - self.changed / self.total if self.total else None
+
+    @property
+    def is_over_allowance(self) -> bool:
+        return self.clearly_changed > round(self.allowance * self.total)
 
     def count(self, case: str, total: int, changed: int, clearly_changed: int) -> None:
         """Add the answers of one case."""
@@ -95,20 +99,18 @@ class _DiscreteValues(Answers):
 
     def add(self, case: str, expected: Expected, actual: Feed) -> None:
         got = actual[self._output]
-        clearly_changed = int((got != expected.outputs[self._output]).sum())
+        clearly_changed = self._count_changed(expected.outputs[self._output], got)
         own = (expected.unsettled or expected.outputs)[self._output]
-        changed = int((got != own).sum()) if own.shape == got.shape else 0
+        changed = self._count_changed(own, got) if own.shape == got.shape else 0
         self._counts.count(case, got.size, max(changed, clearly_changed), clearly_changed)
 
+    def _count_changed(self, want: Array, got: Array) -> int:
+        # A mask that is held in floats may have been scaled, and so rounded.
+        is_same = np.isclose(got, want, rtol=self._tolerances.noise, atol=0) if want.dtype.kind == "f" else got == want
+        return int((~is_same).sum())
 
-class _YesOrNo(Answers):
-    noun = "answers at a threshold of 0.5"
-
-    def add(self, case: str, expected: Expected, actual: Feed) -> None:
-        want = expected.outputs[self._output]
-        is_changed = (want >= 0.5) != (actual[self._output] >= 0.5)
-        is_clear = np.abs(want - 0.5) > self._tolerances.noise
-        self._counts.count(case, want.size, int(is_changed.sum()), int((is_changed & is_clear).sum()))
+    def agreement(self) -> Agreement:
+        return replace(self._counts, allowance=0)
 
 
 class _Boxes(Answers):
@@ -158,7 +160,7 @@ class _TopClasses(Answers):
             self._total += len(rows)
             for row in rows[:: max(1, len(rows) // _ANSWERS_FOR_A_SCALE)]:
                 logits = _as_logits(want[row], needs_log)
-                self._sum_of_spreads += min(spread(logits), spread(logits - constant[row]))
+                self._sum_of_spreads += min(spread(logits, LOGIT_UNIT), spread(logits - constant[row], LOGIT_UNIT))
                 self._spreads += 1
             best, picked = want.argmax(axis=1), got.argmax(axis=1)
             rows = rows[best[rows] != picked[rows]]
@@ -217,8 +219,7 @@ class _Order(Answers):
 
     def agreement(self) -> Agreement:
         expected, actual = np.array(self._expected), np.array(self._actual)
-        # All the samples may happen to score alike, and rounding then goes by the scores' size.
-        scale = max(spread(expected), float(np.abs(expected).max(initial=0)) / 4)
+        scale = self._scale(expected)
         # Most pairs are so far apart that no error could swap them, so a smaller share of them may change.
         counts = Agreement(noun=self.noun, allowance=self._allowance / 10)
         for later in range(1, len(expected)):
@@ -228,3 +229,30 @@ class _Order(Answers):
             is_clear = np.abs(gaps) > self._tolerances.noise * scale
             counts.count(self._cases[later], gaps.size, int(is_swapped.sum()), int((is_swapped & is_clear).sum()))
         return counts
+
+    def _scale(self, scores: Array) -> float:
+        # All the samples may happen to score alike, and rounding then goes by the scores' size.
+        size = float(np.abs(scores).max(initial=0))
+        return max(spread(scores, LOGIT_UNIT), min(size / 4, 4 * LOGIT_UNIT))
+
+
+class _YesOrNo(_Order):
+    """A probability's side of 0.5. Samples may be ranked by it too, so their order counts where it is clearly lost."""
+
+    def __init__(self, output: str, tolerances: Tolerances) -> None:
+        super().__init__(output, tolerances)
+        self._sides = Agreement(noun="answers at a threshold of 0.5", allowance=self._allowance)
+
+    def add(self, case: str, expected: Expected, actual: Feed) -> None:
+        super().add(case, expected, actual)
+        want = expected.outputs[self._output]
+        is_changed = (want >= 0.5) != (actual[self._output] >= 0.5)
+        is_clear = np.abs(want - 0.5) > self._tolerances.noise
+        self._sides.count(case, want.size, int(is_changed.sum()), int((is_changed & is_clear).sum()))
+
+    def agreement(self) -> Agreement:
+        order = super().agreement()
+        return order if order.is_over_allowance and not self._sides.is_over_allowance else self._sides
+
+    def _scale(self, scores: Array) -> float:
+        return 1

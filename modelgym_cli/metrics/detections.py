@@ -32,14 +32,22 @@ class Detections:
 def read_detections(name: str, role: Role, outputs: Feed, source_outputs: Feed) -> Detections:
     """Read the boxes in the output `name`. The source's outputs show whether scores are logits or probabilities."""
     if role.scores_axis is not None:
-        rows = np.moveaxis(outputs[name], role.scores_axis, -1).astype(np.float64)
-        return Detections(boxes=rows[..., :COORDINATES], scores=rows[..., list(role.scores_at)])
+        rows, source_rows = (_as_rows(side[name], role.scores_axis) for side in (outputs, source_outputs))
+        at = list(role.scores_at)
+        boxes = rows[..., :COORDINATES].astype(np.float64)
+        return Detections(boxes=boxes, scores=_as_probabilities(rows[..., at], source_rows[..., at]))
     boxes = outputs[name].reshape(-1, *outputs[name].shape[-2:]).astype(np.float64)
     scores, source_scores = outputs.get(role.scores_output or ""), source_outputs.get(role.scores_output or "")
     if scores is None or source_scores is None or scores.shape != source_scores.shape:
         return Detections(boxes=boxes, scores=np.ones((*boxes.shape[:2], 1)))
     shape = (*boxes.shape[:2], -1)
     return Detections(boxes=boxes, scores=_as_probabilities(scores.reshape(shape), source_scores.reshape(shape)))
+
+
+def _as_rows(output: Array, axis: int) -> Array:
+    """Return an output as [images, candidates, coordinates and scores]."""
+    rows = np.moveaxis(output, axis, -1)
+    return rows.reshape(-1, *rows.shape[-2:])
 
 
 def _as_probabilities(scores: Array, source_scores: Array) -> Array:

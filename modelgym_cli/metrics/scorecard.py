@@ -6,12 +6,16 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from modelgym_cli.metrics.answers import Agreement, answers_for
+from modelgym_cli.metrics.columns import Columns, SmallColumns, quantity_axes
 from modelgym_cli.metrics.expected import Expected, OutputKind, Role
 from modelgym_cli.metrics.results import OutputResult
 from modelgym_cli.metrics.tensor_error import ErrorTally, Tolerance
 from modelgym_cli.metrics.tolerances import Tolerances
 from modelgym_cli.settings.budget import Budget
-from modelgym_cli.tensors.feeds import Feed
+from modelgym_cli.tensors.feeds import Array, Feed
+
+# Under this correlation, less of what tells two embeddings apart is the source's than is error.
+_LEAST_CORRELATION = 0.5
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,6 +47,7 @@ class Scorecard:
         goes_by_share = self._kind == OutputKind.DISCRETE and criteria.budget.min_agreement is not None
         self._whole = ErrorTally(name, criteria.allclose, is_probability=is_probability, is_exact=not goes_by_share)
         self._parts: dict[str, ErrorTally] = {}
+        self._columns: dict[tuple[int, int], Columns] = {}
 
     def add(self, case: str, expected: Expected, actual: Feed) -> float:
         """Tally one run. Return a rough measure of its error, by which to pick the worst run."""
@@ -55,6 +60,8 @@ class Scorecard:
                 if not self._criteria.allclose:
                     got = self._answers.values_to_judge(expected, actual)
         layout = expected.layout(self.name)
+        if is_comparable:
+            self._add_columns(expected, want, got)
         has_parts = len(layout.parts) > 1
         severity = self._whole.add(case, want, got, expected.batch, offset=None if has_parts else layout.offset)
         if has_parts and is_comparable:
@@ -64,20 +71,48 @@ class Scorecard:
                 severity = max(severity, error)
         return severity
 
+    def _add_columns(self, expected: Expected, want: Array, got: Array) -> None:
+        has_probabilities = any(part.is_probability for part in expected.layout(self.name).parts)
+        if self._kind == OutputKind.EMBEDDING:
+            axes = [want.ndim - 1]
+        elif self._kind in (OutputKind.VALUES, OutputKind.DETECTIONS) and want.dtype.kind == "f":
+            axes = [] if has_probabilities else quantity_axes(want.shape, expected.batch)
+        else:
+            axes = []
+        for axis in axes:
+            width = want.shape[axis]
+            self._columns.setdefault((axis, width), Columns(axis, width)).add(want, got)
+
+    def _worst_columns(self) -> SmallColumns | None:
+        if self._kind == OutputKind.EMBEDDING:
+            return None
+        bands = [band for columns in self._columns.values() for band in columns.small_columns()]
+        return max(bands, key=lambda band: band.error, default=None)
+
     def worst_error(self) -> float | None:
         """Return the relative L2 error of the worst part of the worst sample, or None if no sample has one."""
         errors = [tally.worst_error() for tally in self._parts.values() or [self._whole]]
+        if columns := self._worst_columns():
+            errors.append(columns.error)
         return max((error for error in errors if error is not None), default=None)
 
     def judge_values(self, limit: float) -> OutputResult:
         """Hold each part of the output to `limit`. The errors reported are those of the worst part."""
+        result = replace(self._judge_samples(limit), relative_l2=self.worst_error())
+        columns = self._worst_columns()
+        if result.passed and columns and columns.error > limit:
+            text = f"in {columns.name}, the relative L2 error is {columns.error:.2g}, over the limit of {limit:.2g}"
+            return _failing(result, _Problem(place=None, text=text))
+        return result
+
+    def _judge_samples(self, limit: float) -> OutputResult:
         if not self._parts:
             return self._whole.judge(limit)
         # The whole still shows a wrong shape or a NaN, and gives the cosine.
         whole = self._whole.judge(math.inf)
         parts = [tally.judge(limit) for tally in self._parts.values()]
         worst = max(parts, key=lambda part: (not part.passed, part.relative_l2 or 0))
-        result = replace(whole, relative_l2=self.worst_error(), limit=worst.limit, sample_errors=worst.sample_errors)
+        result = replace(whole, limit=worst.limit, sample_errors=worst.sample_errors)
         if not whole.passed:
             return result
         problem = f"in {worst.name}, {worst.problem}" if worst.problem else None
@@ -109,10 +144,21 @@ class Scorecard:
             cosine, place = worst
             if round(cosine, 12) < least_cosine:
                 return _Problem(place=place, text=f"the cosine is {cosine:.6f}, under {least_cosine:.6g}")
-        if is_embedding and (worst := self._whole.worst_length_error()):
+        return self._embedding_problem(budget, limit) if is_embedding else None
+
+    def _embedding_problem(self, budget: Budget, limit: float) -> _Problem | None:
+        if worst := self._whole.worst_length_error():
             error, place = worst
             if error > limit:
                 return _Problem(place=place, text=f"the length is off by {error:.2g}, over the limit of {limit:.2g}")
+        if budget.min_cosine or budget.max_error or self._criteria.allclose:
+            return None
+        # A direction that all the samples share keeps every cosine high, whatever becomes of the rest.
+        for columns in self._columns.values():
+            correlation = columns.correlation()
+            if correlation is not None and correlation < _LEAST_CORRELATION:
+                text = f"what tells the samples apart has a correlation of {correlation:.2f} with the source's"
+                return _Problem(place=None, text=text)
         return None
 
     def _answer_problem(self, budget: Budget, agreement: Agreement | None) -> _Problem | None:
@@ -124,11 +170,10 @@ class Scorecard:
             fails = round(agreement.share, 12) < least
             text = f"{agreement.share:.2%} of {answers} are the source's, under {least:.2%}"
         else:
-            allowed = round(agreement.allowance * agreement.total)
-            fails = agreement.clearly_changed > allowed and not self._criteria.allclose
+            fails = agreement.is_over_allowance and not self._criteria.allclose
             text = f"{agreement.clearly_changed:,} of {answers} changed that were no close call"
         return _Problem(place=agreement.place, text=text) if fails else None
 
 
 def _failing(result: OutputResult, problem: _Problem) -> OutputResult:
-    return replace(result, passed=False, worst_case=problem.place, problem=problem.text)
+    return replace(result, passed=False, worst_case=problem.place or result.worst_case, problem=problem.text)

@@ -224,6 +224,18 @@ FAULTS = {
     "a sparse map cleared": (heads.sparse_map, lambda: output(np.zeros_like)),
     "a label map transposed": (heads.segmenter, lambda: output(lambda y: y.swapaxes(1, 2))),
     "kept rows cut short": (heads.kept_rows, lambda: output(lambda y: y[: len(y) * 3 // 4])),
+    "scores cleared behind a Clip": (heads.clipped_detector, lambda: output(put(np.s_[..., 4:], 0))),
+    "boxes beside logits moved 2 pixels": (
+        heads.detector_with_logits,
+        lambda: output(put(np.s_[..., 0], lambda v: v + 2)),
+    ),
+    "NMS at an IoU of 0.4 for 0.5": (heads.nms_detector, changed_constant("overlap", lambda _: f32([0.4]))),
+    "the small exponential is 0": (heads.exponential_regression, lambda: output(put(np.s_[:, 2], 0))),
+    "classes change under a computed offset": (heads.computed_offset, lambda: noisy(0.9)),
+    "noise beside a filler of -100": (heads.small_filler, lambda: noisy(0.3)),
+    "other weights beside a filler of 1e9": (heads.positive_filler, changed_constant("w_last", lambda w: w[::-1])),
+    "a wrong threshold inside an If": (heads.mask_inside_if, changed_constant("half", lambda _: f32(0.56))),
+    "a sparse Relu cleared": (heads.sparse_relu, lambda: output(np.zeros_like)),
 }
 
 

@@ -183,3 +183,94 @@ def kept_rows(path):
         "first_axis": i64([0]),
     }
     return _on_vectors(path, "float[count] y", body, **weights)
+
+
+def clipped_detector(path):
+    """Its last nodes do not show where the boxes end and the scores begin."""
+    body = f"{_BOXES_AND_SCORES} rows = Transpose<perm = [0, 2, 1]>(columns) y = Clip(rows, zero, size)"
+    return _on_images(path, "float[batch, 64, 24] y", body, zero=f32(0), size=f32(640), **_detector_weights())
+
+
+def detector_with_logits(path):
+    body = f"""{_BOXES_AND_SCORES} raw = Concat<axis = 1>(pixel_boxes, raw_scores) flat_raw = Reshape(raw, flat)
+        y = Transpose<perm = [0, 2, 1]>(flat_raw)"""
+    return _on_images(path, "float[batch, 64, 24] y", body, **_detector_weights())
+
+
+def nms_detector(path):
+    """Its boxes are large, so that many overlap by about the limit."""
+    body = """flat = Reshape(features, shape) cells = Transpose<perm = [0, 2, 1]>(flat)
+        raw = MatMul(cells, w_boxes) unit = Sigmoid(raw) every_box = Mul(unit, extent)
+        raw_scores = MatMul(w_scores, flat) scores = Sigmoid(raw_scores)
+        kept = NonMaxSuppression<center_point_box = 1>(every_box, scores, most, overlap, least)
+        picks = Gather<axis = 1>(kept, box_column) rows = Squeeze(every_box, first_axis) y = Gather(rows, picks)"""
+    weights = {"w_boxes": normal(16, 4, seed=1, scale=0.2), "w_scores": normal(1, 16, seed=2, scale=0.4)}
+    limits = {"most": i64([64]), "overlap": f32([0.5]), "least": f32([0.3]), "extent": f32([640, 640, 300, 300])}
+    places = {"shape": i64([1, 16, 64]), "box_column": i64(2), "first_axis": i64([0])}
+    return _on_images(path, "float[count, 4] y", body, batch=1, **weights, **limits, **places)
+
+
+def exponential_regression(path):
+    """Predicts logarithms, so that no weight shows the targets' scales."""
+    body = "raw = MatMul(hidden, w_last) raised = Add(raw, logs) y = Exp(raised)"
+    return _on_vectors(path, "float[batch, 3] y", body, w_last=normal(128, 3, seed=1, scale=0.03), logs=f32([8, 8, 0]))
+
+
+def computed_offset(path):
+    body = """raw = MatMul(hidden, w_last) mean = ReduceMean<axes = [1]>(x) level = Add(mean, offset)
+        y = Add(raw, level)"""
+    return _on_vectors(path, "float[batch, 10] y", body, w_last=normal(128, 10, seed=1, scale=0.12), offset=f32(1e4))
+
+
+def _filled(path, filler):
+    body = "raw = MatMul(hidden, w_last) y = Where(unused, filler, raw)"
+    weights = {"w_last": normal(128, 50, seed=1, scale=0.12), "unused": np.arange(50) >= 40, "filler": f32(filler)}
+    return _on_vectors(path, "float[batch, 50] y", body, **weights)
+
+
+def small_filler(path):
+    return _filled(path, -100)
+
+
+def positive_filler(path):
+    return _filled(path, 1e9)
+
+
+def probability_reranker(path):
+    body = "raw = MatMul(hidden, w) raised = Add(raw, one) y = Sigmoid(raised)"
+    return _on_vectors(path, "float[batch, 1] y", body, w=normal(128, 1, scale=0.06), one=f32(1.5))
+
+
+def narrow_embedder(path):
+    """Its embeddings share one large direction."""
+    body = "raw = MatMul(hidden, w_last) raised = Add(raw, common) y = LpNormalization(raised)"
+    weights = {"w_last": normal(128, 96, seed=1, scale=0.1), "common": normal(96, seed=2, scale=30)}
+    return _on_vectors(path, "float[batch, 96] y", body, **weights)
+
+
+def float_mask(path):
+    return _pixel_map(path, "float", "keep = Greater(chance, half) y = Cast<to = 1>(keep)", half=f32(0.5))
+
+
+def mask_inside_if(path):
+    tail = """count = Size(chance) is_large = Greater(count, few)
+        y = If(is_large) <
+            then_branch = strict () => (bool[batch, 3, 8, 8] high) { high = Greater(chance, half) },
+            else_branch = inverse () => (bool[batch, 3, 8, 8] low) { low = Less(chance, half) }>"""
+    return _pixel_map(path, "bool", tail, half=f32(0.5), few=i64(400))
+
+
+def one_hot_map(path):
+    return _pixel_map(path, "float", "y = Hardmax<axis = 1>(raw)")
+
+
+def sparse_relu(path):
+    return _pixel_map(path, "float", "y = Relu(raw)", bias=-3.5)
+
+
+def unlikely_classes(path):
+    """Leaves out a background class that takes nearly all of the probability."""
+    body = """raw = Conv(features, w_map, b_map) chances = Softmax<axis = 1>(raw)
+        y = Gather<axis = 1>(chances, objects)"""
+    weights = {"w_map": normal(3, 16, 1, 1, seed=1, scale=0.4), "b_map": f32([25, 0, 0]), "objects": i64([1, 2])}
+    return _on_images(path, "float[batch, 2, 8, 8] y", body, **weights)

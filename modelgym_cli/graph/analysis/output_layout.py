@@ -23,7 +23,10 @@ _KEEPS_POSITIONS = QDQ | {"Cast", "Dropout", "Identity"}
 _RESHAPES = frozenset({"Flatten", "Reshape", "Squeeze", "Unsqueeze"})
 _ARITHMETIC = frozenset({"Add", "Div", "Mul", "Sub"})
 # What these make of probabilities is probabilities.
-_KEEPS_PROBABILITIES = MOVES_VALUES | QDQ | {"Cast", "MaxPool", "ReduceMax", "ReduceMean", "Resize", "TopK"}
+_POOLS = frozenset(
+    {"AveragePool", "GlobalAveragePool", "GlobalMaxPool", "MaxPool", "ReduceMax", "ReduceMean", "ReduceMin"}
+)
+_KEEPS_PROBABILITIES = MOVES_VALUES | QDQ | _POOLS | {"Cast", "Clip", "Compress", "Resize", "TopK"}
 
 # Channels whose gains differ by less than this factor have one scale.
 _BAND = 16
@@ -196,10 +199,16 @@ def _parts_from(origin: ir.Value, comes_from_it: Array, trace: _Trace, shape: Sh
             Part(
                 name=name,
                 where=np.broadcast_to(where, shape),
-                is_probability=is_unscaled and is_made_by(origin, "Sigmoid"),
+                is_probability=is_unscaled and _may_all_be_near_zero(origin),
             )
         )
     return parts
+
+
+def _may_all_be_near_zero(value: ir.Value) -> bool:
+    """Return whether a tensor holds a Sigmoid's probabilities, or a Softmax's for only some of the classes."""
+    is_selection = op_of(value.producer()) in ("Gather", "Slice", "Split")
+    return is_made_by(value, "Sigmoid") or (is_selection and is_made_by(value, "Softmax"))
 
 
 def is_made_by(value: ir.Value, activation: str) -> bool:
@@ -209,9 +218,13 @@ def is_made_by(value: ir.Value, activation: str) -> bool:
     if node is None or op == activation:
         return node is not None
     if op == "If":
-        branches = [attribute.as_graph() for attribute in node.attributes.values()]
-        return all(is_made_by(branch.outputs[value.index() or 0], activation) for branch in branches)
+        return all(is_made_by(result, activation) for result in branch_results(node, value))
     if op in ("Concat", "Mul"):
         return all(is_made_by(each, activation) for each in inputs_of(node))
     is_index = op in ("MaxPool", "TopK") and value.index() == 1
     return op in _KEEPS_PROBABILITIES and not is_index and is_made_by(inputs_of(node)[0], activation)
+
+
+def branch_results(node: ir.Node, output: ir.Value) -> list[ir.Value]:
+    """Return what each branch of an If gives for one of its outputs."""
+    return [attribute.as_graph().outputs[output.index() or 0] for attribute in node.attributes.values()]

@@ -6,8 +6,8 @@ from collections.abc import Mapping
 import numpy as np
 import onnx_ir as ir
 
-from modelgym_cli.graph.analysis.output_layout import OutputTracer, is_made_by
-from modelgym_cli.graph.editing import op_of
+from modelgym_cli.graph.analysis.output_layout import OutputTracer, branch_results, is_made_by
+from modelgym_cli.graph.editing import inputs_of, op_of
 from modelgym_cli.metrics.detections import COORDINATES
 from modelgym_cli.metrics.expected import Expected, Layout, OutputKind, Role
 from modelgym_cli.tensors.feeds import Array
@@ -16,6 +16,11 @@ _CLASS_NAME = re.compile("logit|prob|score|class|conf|pred(?!.*(box|mask|depth))
 _EMBEDDING_NAME = re.compile("embed|pool|feat|vector|latent|hidden|repr", re.IGNORECASE)
 _BOX_NAME = re.compile("box(?!.*(delta|reg|encod))", re.IGNORECASE)
 _MAKES_CLASS_SCORES = ("Gemm", "LogSoftmax", "MatMul", "Sigmoid", "Softmax")
+_MAKES_A_MASK = ("And", "Greater", "GreaterOrEqual", "Hardmax", "Less", "LessOrEqual", "Not", "Or", "Sign", "Xor")
+# Coordinates in pixels reach beyond this, and scores do not.
+_LEAST_IMAGE_SIZE = 32
+# A longer axis runs over the candidates, and not over one candidate's coordinates and scores.
+_MOST_COLUMNS = 2048
 
 
 def is_named_as_class_scores(output: str) -> bool:
@@ -37,8 +42,20 @@ def find_roles(model: ir.Model, tracer: OutputTracer, run: Expected) -> dict[str
 
 
 def _kind(name: str, array: Array, origins: list[ir.Value], run: Expected) -> OutputKind:
-    if array.dtype.kind in "biu":
+    if array.dtype.kind in "biu" or (len(origins) == 1 and _is_mask(origins[0])):
         return OutputKind.DISCRETE
+    return _kind_of_floats(name, array, origins, run)
+
+
+def _is_mask(value: ir.Value) -> bool:
+    """Return whether a tensor holds only yes and no, whatever its type."""
+    node = value.producer()
+    if node is not None and op_of(node) == "Round":
+        return is_made_by(inputs_of(node)[0], "Sigmoid")
+    return op_of(node) in _MAKES_A_MASK
+
+
+def _kind_of_floats(name: str, array: Array, origins: list[ir.Value], run: Expected) -> OutputKind:
     is_one_row_each = array.ndim <= 2 and array.shape[:1] == (run.batch,)
     if len(run.layout(name).parts) > 1 or not origins:
         return OutputKind.VALUES
@@ -57,7 +74,17 @@ def _kind_of_vectors(name: str, origin: ir.Value, is_one_row_each: bool) -> Outp
         return OutputKind.CLASSES if is_softmax_over_classes else OutputKind.VALUES
     if _EMBEDDING_NAME.search(name) or _is_normalized(origin):
         return OutputKind.EMBEDDING
-    return OutputKind.CLASSES if op_of(origin.producer()) in _MAKES_CLASS_SCORES else OutputKind.VALUES
+    return OutputKind.CLASSES if _is_from_a_class_layer(origin) else OutputKind.VALUES
+
+
+def _is_from_a_class_layer(value: ir.Value, depth: int = 4) -> bool:
+    """Return whether a tensor is a last layer's scores, with at most a few terms added to them."""
+    node = value.producer()
+    op = op_of(node)
+    if node is None or not depth or op not in ("Add", "Identity", "If", "Sub"):
+        return op in _MAKES_CLASS_SCORES
+    terms = branch_results(node, value) if op == "If" else inputs_of(node)
+    return any(_is_from_a_class_layer(term, depth - 1) for term in terms)
 
 
 def _is_normalized(value: ir.Value) -> bool:
@@ -74,16 +101,47 @@ def _is_normalized(value: ir.Value) -> bool:
 def _detections(name: str, values: Mapping[str, ir.Value], run: Expected) -> Role | None:
     """Recognize boxes: with their scores in one tensor, as YOLO gives them, or in two, as DETR does."""
     array = run.outputs[name]
-    if array.dtype.kind in "biu":
+    if array.dtype.kind != "f" or array.ndim not in (2, 3):
         return None
     if array.ndim == 3 and (role := _in_one_tensor(run.layout(name), array.shape)):
         return role
-    if array.ndim not in (2, 3) or array.shape[-1] != COORDINATES:
-        return None
+    has_candidates = array.ndim == 3 or len(array) != run.batch
+    if array.shape[-1] != COORDINATES:
+        return _in_pixels_with_scores(array) if has_candidates else None
+    return _boxes_alone(name, values, run, is_in_pixels=has_candidates and _are_pixels(array))
+
+
+def _boxes_alone(name: str, values: Mapping[str, ir.Value], run: Expected, *, is_in_pixels: bool) -> Role | None:
+    array = run.outputs[name]
     scores = _scores_of_boxes(name, values, run)
     is_scored_by_sigmoid = scores is not None and array.ndim == 3 and is_made_by(values[scores], "Sigmoid")
-    if _BOX_NAME.search(name) or is_scored_by_sigmoid:
+    if _BOX_NAME.search(name) or is_scored_by_sigmoid or is_in_pixels:
         return Role(kind=OutputKind.DETECTIONS, scores_output=scores)
+    return None
+
+
+def _are_pixels(coordinates: Array) -> bool:
+    """Return whether values with four columns look like boxes in pixels. Some boxes may start outside the image."""
+    rows = coordinates.reshape(-1, COORDINATES).astype(np.float32)
+    if len(rows) < 2 or not np.isfinite(rows).all():
+        return False
+    return bool((rows >= 0).mean() > 0.9 and (np.ptp(rows[:, :2], axis=0) > _LEAST_IMAGE_SIZE).all())
+
+
+def _in_pixels_with_scores(array: Array) -> Role | None:
+    """Tell from the values alone an axis on which four coordinates in pixels are followed by scores."""
+    for axis in (array.ndim - 1, array.ndim - 2):
+        columns = np.moveaxis(array, axis, -1)
+        if not COORDINATES < array.shape[axis] <= _MOST_COLUMNS or not _are_pixels(columns[..., :COORDINATES]):
+            continue
+        rest = columns[..., COORDINATES:].reshape(-1, array.shape[axis] - COORDINATES)
+        is_score = ((rest >= 0) & (rest <= 1)).all(axis=0)
+        if not is_score[0]:
+            is_score = (np.abs(rest) < _LEAST_IMAGE_SIZE).all(axis=0) & (rest < 0).any(axis=0)
+        # A label, keypoints or a mask's coefficients may follow the scores.
+        if count := int(np.cumprod(is_score).sum()):
+            scores_at = tuple(range(COORDINATES, COORDINATES + count))
+            return Role(kind=OutputKind.DETECTIONS, scores_axis=axis, scores_at=scores_at)
     return None
 
 

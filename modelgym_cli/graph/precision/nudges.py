@@ -17,7 +17,7 @@ import numpy as np
 import onnx_ir as ir
 
 from modelgym_cli.graph.analysis.decisions import ROW_AXES, Decision, picks_rows
-from modelgym_cli.graph.editing import Editor, swap_names
+from modelgym_cli.graph.editing import Editor, input_at, swap_names
 
 _FP32, _INT64 = ir.DataType.FLOAT, ir.DataType.INT64
 
@@ -27,7 +27,7 @@ class Controls:
     """The names of the new inputs."""
 
     widths: dict[Decision, str]
-    """For each decision, two floats [a, b], which give `width(x) = a + b * x * (1 - x)`."""
+    """For each decision, floats [a, b, c]: `width(x) = a + b * x * (1 - x)`, and c is added to an NMS's IoU limit."""
     second_round: str
     """A float. At 1, the runners-up that came in give way to those behind them too."""
     reverse: str
@@ -48,7 +48,7 @@ def add_nudges(model: ir.Model, decisions: Sequence[Decision]) -> Controls:
     widths = {}
     for decision in decisions:
         if decision.scores.dtype == _FP32:
-            coefficients = new_input("nudge.width", _FP32, [2])
+            coefficients = new_input("nudge.width", _FP32, [3])
             widths[decision] = coefficients.name or ""
             _nudge(_Nodes(editor, decision.node), decision, coefficients, second_round)
     for node in pickers:
@@ -75,8 +75,8 @@ class _Nodes:
         self._anchor.prepend(node)
         return node.outputs[1]
 
-    def _value(self, given: Any) -> ir.Value:
-        if isinstance(given, ir.Value):
+    def _value(self, given: Any) -> ir.Value | None:
+        if given is None or isinstance(given, ir.Value):
             return given
         return self._editor.constant(
             "nudge.constant", np.array(given, np.float32 if isinstance(given, float) else np.int64)
@@ -89,16 +89,40 @@ def _nudge(add: _Nodes, decision: Decision, coefficients: ir.Value, second_round
     if decision.is_probability:
         slope = add("Mul", scores, add("Sub", 1.0, scores))
         width = add("Add", width, add("Mul", add("Gather", coefficients, 1), slope))
-    if not decision.is_ranking:
-        nudged = add("Add", scores, width)
-        if decision.node.op_type == "Cast":
-            # A value that is nudged out of the type's range would wrap around.
-            limits = np.iinfo(ir.DataType(decision.node.attributes.get_int("to", 0)).numpy())
-            nudged = add("Clip", nudged, float(limits.min), float(limits.max))
-        decision.node.replace_input_with(decision.slot, nudged)
-        return
+    if decision.is_ranking:
+        _nudge_ranking(add, decision, width, second_round)
+    elif decision.node.op_type == "NonMaxSuppression":
+        _nudge_suppression(add, decision, width, add("Gather", coefficients, 2), second_round)
+    else:
+        _nudge_threshold(add, decision, width)
 
-    node = decision.node
+
+def _nudge_threshold(add: _Nodes, decision: Decision, width: ir.Value) -> None:
+    nudged = add("Add", decision.scores, width)
+    if decision.node.op_type == "Cast":
+        # A value that is nudged out of the type's range would wrap around.
+        limits = np.iinfo(ir.DataType(decision.node.attributes.get_int("to", 0)).numpy())
+        nudged = add("Clip", nudged, float(limits.min), float(limits.max))
+    decision.node.replace_input_with(decision.slot, nudged)
+
+
+def _nudge_suppression(
+    add: _Nodes, decision: Decision, width: ir.Value, overlap: ir.Value, second_round: ir.Value
+) -> None:
+    """Move an NMS's limits. In the second round only the kept boxes' scores move, so that a close rival wins."""
+    node, scores = decision.node, decision.scores
+    attributes = {name: attribute.value for name, attribute in node.attributes.items()}
+    kept = add("NonMaxSuppression", *node.inputs, dtype=_INT64, **attributes)
+    twos = add("Expand", 2.0, add("Gather", add("Shape", kept, dtype=_INT64), [0], dtype=_INT64))
+    of_winners = add("ScatterND", add("Expand", 0.0, add("Shape", scores, dtype=_INT64)), kept, twos)
+    steps = add("Add", add("Sub", 1.0, second_round), add("Mul", second_round, of_winners))
+    node.replace_input_with(decision.slot, add("Add", scores, add("Mul", width, steps)))
+    if iou_limit := input_at(node, 3):
+        node.replace_input_with(3, add("Clip", add("Add", iou_limit, overlap), 0.0, 1.0))
+
+
+def _nudge_ranking(add: _Nodes, decision: Decision, width: ir.Value, second_round: ir.Value) -> None:
+    node, scores = decision.node, decision.scores
     count = node.inputs[1] if node.op_type == "TopK" else [1]
     largest = 0 if node.op_type == "ArgMin" else node.attributes.get_int("largest", 1)
     # Either of two scores may be off by a width.

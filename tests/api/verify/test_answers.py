@@ -28,6 +28,18 @@ KINDS = {
     heads.sparse_map: ["values"],
     heads.segmenter: ["discrete"],
     heads.kept_rows: ["values"],
+    heads.clipped_detector: ["detections"],
+    heads.detector_with_logits: ["detections"],
+    heads.exponential_regression: ["values"],
+    heads.small_filler: ["values"],
+    heads.positive_filler: ["values"],
+    heads.probability_reranker: ["score"],
+    heads.narrow_embedder: ["embedding"],
+    heads.float_mask: ["discrete"],
+    heads.mask_inside_if: ["discrete"],
+    heads.one_hot_map: ["discrete"],
+    heads.sparse_relu: ["values"],
+    heads.unlikely_classes: ["values"],
 }
 
 
@@ -96,6 +108,23 @@ def test_a_reranker_that_loses_the_order_fails_within_int8s_error():
     path = heads.reranker("m.onnx")
     result = first_output(verify(path, faults.Planted(path, faults.noisy(0.6)), precision="int8", max_error=5))
     assert "orders of two samples changed" in result.problem
+
+
+@pytest.mark.parametrize(
+    ("make", "fault", "cause"),
+    [
+        (heads.probability_reranker, faults.noisy(0.12), "orders of two samples changed"),
+        (heads.narrow_embedder, faults.given("x", np.negative), "what tells the samples apart"),
+        (heads.float_mask, faults.output(faults.put(np.s_[..., 0, 0], 1)), "values changed"),
+    ],
+)
+def test_lost_answers_fail_within_int8s_error(make, fault, cause):
+    path = make("m.onnx")
+    assert cause in first_output(verify(path, faults.Planted(path, fault), precision="int8")).problem
+
+
+def test_nms_may_keep_either_of_two_close_rivals():
+    assert problems(verify(heads.nms_detector("m.onnx"), no_engine=True, samples=100)) == []
 
 
 def test_a_detector_that_finds_nothing_says_that_no_box_was_matched():
