@@ -14,7 +14,7 @@ from modelgym_cli.graph.source import Source
 from modelgym_cli.metrics.expected import Expected
 from modelgym_cli.metrics.results import OutputResult
 from modelgym_cli.metrics.scorecard import Criteria, Scorecard
-from modelgym_cli.metrics.tolerances import SIMULATION_ALLOWANCE, Tolerances, tolerances_for
+from modelgym_cli.metrics.tolerances import Tolerances, tolerances_for
 from modelgym_cli.rewriting.calibration.reservoir import bytes_in
 from modelgym_cli.tensors.feeds import Feed
 
@@ -63,8 +63,8 @@ class SimulationCheck:
         """The number of samples that a graph is judged on."""
         return sum(expected.batch or 1 for _, expected in self._runs)
 
-    def judge(self, converted: ir.Model) -> Verdict:
-        """Simulate a graph's rounding, which uses the graph up, and hold it to the limits of its narrowest type."""
+    def judge(self, converted: ir.Model, share_of_limit: float) -> Verdict:
+        """Simulate a graph's rounding, which uses the graph up, and hold it to a share of its precision's limit."""
         tolerances = _tolerances(effective_precision(converted))
         seed_random_nodes(converted, 0)
         simulation = CpuModel.rounded(converted)
@@ -79,10 +79,10 @@ class SimulationCheck:
                 if name not in scorecards:
                     scorecards[name] = Scorecard(name, settled, Criteria(tolerances=tolerances))
                 scorecards[name].add(f"sample {number}", settled, actual)
-        return Verdict(outputs=tuple(scorecard.judge(tolerances.ceiling) for scorecard in scorecards.values()))
+        limit = share_of_limit * tolerances.ceiling
+        return Verdict(outputs=tuple(scorecard.judge(limit) for scorecard in scorecards.values()))
 
 
 def _tolerances(precision: str) -> Tolerances:
-    """Return limits for a simulation that leave room for its engine, which rounds inside its kernels too."""
     engine = tolerances_for(precision, tf32=True)
-    return replace(engine, ceiling=engine.ceiling / SIMULATION_ALLOWANCE, noise=engine.noise * _SHARE_OF_NOISE)
+    return replace(engine, noise=engine.noise * _SHARE_OF_NOISE)

@@ -20,6 +20,7 @@ from modelgym_cli.graph.editing import HALF_TYPES, MATMULS_AND_CONVS, op_of, ten
 from modelgym_cli.graph.precision.summary import effective_precision
 from modelgym_cli.graph.source import Source
 from modelgym_cli.metrics.results import OutputResult
+from modelgym_cli.metrics.tolerances import SIMULATION_ALLOWANCE
 from modelgym_cli.rewriting.calibration.reservoir import Reservoir
 from modelgym_cli.rewriting.calibration.simulation import SimulationCheck
 from modelgym_cli.tensors.feeds import Feed
@@ -35,6 +36,9 @@ _MOST_SAMPLES = 64
 _MOST_SAMPLE_BYTES = 16 * 2**20
 # Each trial converts and runs the whole graph. One faulty spot among a thousand nodes takes about 20.
 _MOST_TRIALS = 64
+# These shares of verify's limit leave room for the engine, which rounds inside its kernels too. A graph within the
+# first is left alone, as ResNet-50 in bf16 is. Any other is brought within the second.
+_HEALTHY_SHARE, _TARGET_SHARE = 1 / 2, 1 / SIMULATION_ALLOWANCE
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -87,25 +91,30 @@ class Widener:
             check = SimulationCheck(self._source, self._reservoir.samples, precision)
             names = {node.name for node in model.graph.all_nodes()}
             narrow = {node.name or "": op_of(node) for node in _half_nodes(plain) if node.name in names}
-            fault = _fault(check, plain)
+            fault = _fault(check, plain, _HEALTHY_SHARE)
         if fault is None:
             return Widening()
 
         found = f"In {precision} the graph is too far from the source on {check.samples} of the samples: {fault}."
-        with progress.task("Finding the nodes that need fp32"):
-            if remaining := _fault(check, converted(narrow)):
+        with progress.task("Finding the nodes that need fp32") as advance:
+
+            def is_enough(nodes: Iterable[str]) -> bool:
+                advance(1)
+                return _fault(check, converted(nodes), _TARGET_SHARE) is None
+
+            if remaining := _fault(check, converted(narrow), _TARGET_SHARE):
                 return Widening(notes=(f"{found} fp32 does not help ({remaining}). Try --no-optimize.",))
-            nodes = fewest_needed(list(narrow), lambda nodes: _fault(check, converted(nodes)) is None)
+            nodes = fewest_needed(list(narrow), is_enough)
             final = converted(nodes)
             is_all_fp32 = effective_precision(final) == "fp32"
-            error = _error_text(check.judge(final).worst)
+            error = _error_text(check.judge(final, _TARGET_SHARE).worst)
         if is_all_fp32:
             notes = [f"{found} Only keeping every node in fp32 helps, so this is an fp32 graph, {error}."]
         else:
             notes = [f"{found} It now keeps {len(nodes)} of those {len(narrow)} nodes in fp32, {error}."]
         if self._tf32 and any(narrow[name] in MATMULS_AND_CONVS for name in nodes):
             notes.append(
-                "A MatMul or Conv is among them, and TF32 rounds its inputs as fp16 does. "
+                "A MatMul or Conv is kept in fp32, but TF32 rounds its inputs as fp16 does. "
                 "If the engine fails mgym verify, add --no-tf32."
             )
         return Widening(nodes=tuple(nodes), notes=tuple(notes))
@@ -144,10 +153,10 @@ def _half_nodes(model: ir.Model) -> list[ir.Node]:
     return [node for node in model.graph.all_nodes() if any(value.dtype in HALF_TYPES for value in tensors_of(node))]
 
 
-def _fault(check: SimulationCheck, converted: ir.Model) -> str | None:
+def _fault(check: SimulationCheck, converted: ir.Model, share_of_limit: float) -> str | None:
     """Return what is wrong with a converted graph's results, if anything."""
     try:
-        verdict = check.judge(converted)
+        verdict = check.judge(converted, share_of_limit)
     except InputError as error:
         # The source ran on these samples, so rounding has spoiled an index or a size.
         _log.debug("%s", error.message)

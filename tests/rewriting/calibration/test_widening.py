@@ -180,3 +180,23 @@ def test_a_reservoir_draws_from_the_whole_stream_within_its_bytes():
     numbers = {int(sample["x"][0]) for sample in reservoir.samples}
     assert len(numbers) == 10
     assert min(numbers) < 500 < max(numbers)
+
+
+def test_a_fault_that_fp32_does_not_fix_is_reported_and_nothing_is_widened(monkeypatch):
+    def faulty_rewrite(model, *_):
+        next(node for node in model.graph if node.op_type == "Relu").op_type = "Abs"
+        return ()
+
+    monkeypatch.setattr("modelgym_cli.rewriting.pipeline.optimize", faulty_rewrite)
+    _, report = rewritten(network("c = Relu(b)"), calib_data=stream())
+    assert "fp32 does not help" in report.notes[0]
+    assert not widened(report)
+
+
+def test_a_model_whose_rounding_spoils_an_index_is_fixed():
+    middle = f"""{CANCELLATION.replace("c =", "down =")}
+        loss = Sub(down, b) gap = Abs(loss) scaled = Mul(gap, steep) index = Cast<to = 7>(scaled)
+        picked = Gather(ones, index) c = Mul(picked, b)"""
+    model, report = rewritten(network(middle), calib_data=stream())
+    assert {"node_up", "node_down"} <= kept(report).keys()
+    assert error_on_other_samples(model) < 0.01
