@@ -127,7 +127,7 @@ class CloseCalls:
                 scores = found.plain[steerable.score_names[decision]]
                 widths = _width_of_each(scores, found.widths[decision])
                 settled[name] = settle_indices(want, got, scores, widths, decision.axis)
-            elif (axis := _row_axis(want, [*others, got], found.reversed[name])) is not None:
+            elif (axis := _row_axis(want, others, found.reversed[name])) is not None:
                 pickers = frozenset(filter(picks_rows, steerable.decided[name]))
                 row_groups.setdefault((pickers, want.shape[: axis + 1]), {})[name] = axis
             elif all(array.shape == want.shape for array in (*others, got)):
@@ -197,7 +197,7 @@ class _SteerableModel:
             return CpuModel(self._model), controls
 
     def run(self, feed: Feed, noise: float) -> _Alternatives:
-        """Run once to see the scores, twice with nudges in each direction, and once with picked rows reversed."""
+        """Run once to see the scores, twice with each set of nudges, and once with picked rows reversed."""
         session, controls = self._loaded
 
         def steered(widths: dict[Decision, Array], *, is_second: bool = False, reverse: bool = False) -> Feed:
@@ -210,13 +210,19 @@ class _SteerableModel:
 
         plain = steered({})
         widths = {each: _coefficients(each, plain[name], noise) for each, name in self.score_names.items()}
-        # Whether a row is picked and which label it has are separate close calls, so each is also made alone.
-        of_pickers = {decision: width for decision, width in widths.items() if picks_rows(decision.node)}
-        of_others = {decision: width for decision, width in widths.items() if decision not in of_pickers}
         nudged = []
-        for chosen in (widths, of_others, of_pickers) if of_pickers and of_others else (widths,):
+        for chosen in _combinations(widths):
             nudged += [steered(chosen), steered(chosen, is_second=True)]
         return _Alternatives(plain=plain, widths=widths, nudged=nudged, reversed=steered({}, reverse=True))
+
+
+def _combinations(widths: dict[Decision, Array]) -> list[dict[Decision, Array]]:
+    """Return the sets of decisions to nudge together. Picking a row and giving it a label are separate close calls."""
+    of_pickers = {decision: width for decision, width in widths.items() if picks_rows(decision.node)}
+    of_others = {decision: width for decision, width in widths.items() if decision not in of_pickers}
+    # A second TopK would hold back the very rows that the first one's close calls let in.
+    alone = [{decision: width} for decision, width in of_pickers.items()] if len(of_pickers) == 2 else []
+    return [*alone, widths, of_others, of_pickers] if of_pickers and of_others else [*alone, widths]
 
 
 def _coefficients(decision: Decision, scores: Array, noise: float) -> Array:

@@ -57,7 +57,7 @@ def settle_tables(
     `axes` gives each output's axis of rows. The axes before it count samples, and are the same in all of them.
     """
     runs = [expected, *alternatives, actual]
-    if any(len({run[name].shape[: axis + 1] for name, axis in axes.items()}) > 1 for run in runs):
+    if not all(_is_one_table(axes, run, expected) for run in runs):
         return {}
     want, *others, got = (
         np.concatenate([_as_table(run[name], axis) for name, axis in axes.items()], 2) for run in runs
@@ -75,6 +75,16 @@ def settle_tables(
         settled[name] = table[..., :width].reshape(actual[name].shape).astype(expected[name].dtype)
         table = table[..., width:]
     return settled
+
+
+def _is_one_table(axes: Mapping[str, int], run: Feed, expected: Feed) -> bool:
+    """Return whether a run's outputs have one number of rows, and otherwise the expected shapes."""
+
+    def beside_rows(output: Array, axis: int) -> tuple[int, ...]:
+        return (output.ndim, *output.shape[:axis], *output.shape[axis + 1 :])
+
+    fits = all(beside_rows(run[name], axis) == beside_rows(expected[name], axis) for name, axis in axes.items())
+    return fits and len({run[name].shape[axis] for name, axis in axes.items()}) == 1
 
 
 def _as_table(output: Array, axis: int) -> Array:

@@ -143,7 +143,7 @@ class Scorecard:
         if least_cosine is not None and (worst := self._whole.worst_cosine()):
             cosine, place = worst
             if round(cosine, 12) < least_cosine:
-                return _Problem(place=place, text=f"the cosine is {cosine:.6f}, under {least_cosine:.6g}")
+                return _Problem(place=place, text=f"the cosine is {cosine:.8g}, under {least_cosine:.8g}")
         return self._embedding_problem(budget, limit) if is_embedding else None
 
     def _embedding_problem(self, budget: Budget, limit: float) -> _Problem | None:

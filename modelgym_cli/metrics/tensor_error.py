@@ -24,6 +24,7 @@ _VALUES_FOR_A_MEAN = 8
 _SINGLE_VALUE_ALLOWANCE = 4
 # A probability under this means "no". Its error counts against an even chance, and not against its own size.
 NEAR_ZERO, _EVEN_CHANCE = 0.05, 0.5
+_FAR_OUT = 1e6
 # A language model's logits run to gigabytes, and blocks this small stay in the processor's cache.
 _BLOCK = 8192
 
@@ -307,6 +308,8 @@ def _blocks(array: Array | None) -> Iterator[Any]:
 def _probability_error(expected: Array, actual: Array) -> float:
     """Return the relative L2 error of the probabilities that matter, or the error of one near zero if that is more."""
     want, got = expected.astype(np.float32), actual.astype(np.float32)
+    # Values far out of range would overflow in the norm, and are as wrong at this size.
+    want, got = want.clip(-_FAR_OUT, _FAR_OUT), got.clip(-_FAR_OUT, _FAR_OUT)
     error = np.abs(got - want)
     matters = np.maximum(want, np.abs(got)) >= NEAR_ZERO
     size = max(float(np.linalg.norm(want[matters])), _EVEN_CHANCE)

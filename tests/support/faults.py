@@ -235,6 +235,8 @@ FAULTS = {
     "noise beside a filler of -100": (heads.small_filler, lambda: noisy(0.3)),
     "other weights beside a filler of 1e9": (heads.positive_filler, changed_constant("w_last", lambda w: w[::-1])),
     "a wrong threshold inside an If": (heads.mask_inside_if, changed_constant("half", lambda _: f32(0.56))),
+    "an image with its last row missing": (heads.uint8_image, lambda: output(lambda y: y[:, :, :-1])),
+    "scores of 3e38": (heads.yolo, lambda: output(put(np.s_[:, 4:], 3e38))),
     "a sparse Relu cleared": (heads.sparse_relu, lambda: output(np.zeros_like)),
 }
 

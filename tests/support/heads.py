@@ -274,3 +274,11 @@ def unlikely_classes(path):
         y = Gather<axis = 1>(chances, objects)"""
     weights = {"w_map": normal(3, 16, 1, 1, seed=1, scale=0.4), "b_map": f32([25, 0, 0]), "objects": i64([1, 2])}
     return _on_images(path, "float[batch, 2, 8, 8] y", body, **weights)
+
+
+def two_top_ks(path):
+    """Picks the best candidates and then their best classes, as YOLOv10 does."""
+    body = """raw = MatMul(hidden, w_last) best, picks = TopK(raw, k) rows = Gather(table, picks) flat = Flatten(rows)
+        y, places = TopK(flat, k)"""
+    weights = {"w_last": normal(128, 64, seed=1, scale=0.12), "k": i64([10]), "table": normal(64, 8, seed=2)}
+    return _on_vectors(path, "float[batch, 10] y", body, **weights)

@@ -20,7 +20,9 @@ def advice_for(cause: Blame, request: VerifyRequest, expectation: Expectation) -
         command = shlex.join(["mgym", "build", str(request.model), "-o", str(request.engine)])
         return f"The engine is stale. Build it again, with the flags that it had: {command}"
     if cause == Blame.ENGINE:
-        step = " --locate finds the node at which they diverge." if _could_locate(request, expectation) else ""
+        step = (
+            " mgym verify --locate finds the node at which they diverge." if _could_locate(request, expectation) else ""
+        )
         return f"The engine does not compute what the model does.{step}"
     return f"The precision loses too much. Try {'; or '.join(_precision_steps(request, expectation))}."
 
@@ -44,7 +46,7 @@ def _precision_steps(request: VerifyRequest, expectation: Expectation) -> list[s
         elif is_quantized:
             steps.append("building with another --calib-method or more varied samples")
         if _could_locate(request, expectation):
-            steps.append("--locate, which finds the nodes to name in --keep-fp32")
+            steps.append("mgym verify --locate, which finds the nodes to name in --keep-fp32")
     wider = {"fp16": "fp32", "bf16": "fp16 or fp32"}.get(expectation.precision, "fp16")
     return [*steps, f"building with --precision {wider}"]
 

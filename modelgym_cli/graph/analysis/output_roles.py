@@ -135,9 +135,10 @@ def _in_pixels_with_scores(array: Array) -> Role | None:
         if not COORDINATES < array.shape[axis] <= _MOST_COLUMNS or not _are_pixels(columns[..., :COORDINATES]):
             continue
         rest = columns[..., COORDINATES:].reshape(-1, array.shape[axis] - COORDINATES)
-        is_score = ((rest >= 0) & (rest <= 1)).all(axis=0)
+        lowest, highest = rest.min(axis=0), rest.max(axis=0)
+        is_score = (lowest >= 0) & (highest <= 1)
         if not is_score[0]:
-            is_score = (np.abs(rest) < _LEAST_IMAGE_SIZE).all(axis=0) & (rest < 0).any(axis=0)
+            is_score = (lowest < 0) & (np.maximum(highest, -lowest) < _LEAST_IMAGE_SIZE)
         # A label, keypoints or a mask's coefficients may follow the scores.
         if count := int(np.cumprod(is_score).sum()):
             scores_at = tuple(range(COORDINATES, COORDINATES + count))

@@ -35,6 +35,7 @@ KINDS = {
     heads.positive_filler: ["values"],
     heads.probability_reranker: ["score"],
     heads.narrow_embedder: ["embedding"],
+    heads.two_top_ks: ["values"],
     heads.float_mask: ["discrete"],
     heads.mask_inside_if: ["discrete"],
     heads.one_hot_map: ["discrete"],
@@ -121,6 +122,11 @@ def test_a_reranker_that_loses_the_order_fails_within_int8s_error():
 def test_lost_answers_fail_within_int8s_error(make, fault, cause):
     path = make("m.onnx")
     assert cause in first_output(verify(path, faults.Planted(path, fault), precision="int8")).problem
+
+
+def test_a_report_is_written_for_scores_far_out_of_range(tmp_path):
+    assert not verify(*faults.plant("scores of 3e38", "."), report=tmp_path / "report.html")
+    assert "output0" in (tmp_path / "report.html").read_text()
 
 
 def test_nms_may_keep_either_of_two_close_rivals():
