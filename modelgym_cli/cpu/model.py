@@ -7,11 +7,16 @@ import onnx_ir as ir
 
 from modelgym_cli.cpu.session import CpuSession
 from modelgym_cli.graph.analysis.signature import read_signature
-from modelgym_cli.graph.editing import HALF_TYPES
+from modelgym_cli.graph.editing import HALF_TYPES, opset_of
 from modelgym_cli.graph.io.saving import temporary_onnx_file
 from modelgym_cli.graph.precision.retype import simulate_rounding, to_fp32
 from modelgym_cli.tensors.feeds import Feed, cast_feed
 from modelgym_cli.tensors.profiles import Profile
+
+_BF16_OPSET = 22
+_NO_KERNEL_AT_22 = frozenset(
+    {"Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike", "RoiAlign"}
+)
 
 
 class CpuModel:
@@ -38,6 +43,9 @@ class CpuModel:
     def rounded(cls, model: ir.Model) -> Self:
         """Run the graph with each node's output rounded to its type, as a GPU would. Types must have been inferred."""
         simulate_rounding(model)
+        # Opset 22 only let these operators take bf16, which is gone now. ONNX Runtime has no kernels for that version.
+        if opset_of(model) == _BF16_OPSET and any(node.op_type in _NO_KERNEL_AT_22 for node in model.graph.all_nodes()):
+            model.opset_imports[""] = _BF16_OPSET - 1
         return cls(model)
 
     def run(self, feed: Mapping[str, Any], *, poison_outputs: bool = False) -> Feed:

@@ -12,8 +12,8 @@ import numpy as np
 
 from modelgym_cli.metrics.detections import Detections, count_unmatched, read_detections, without_strays
 from modelgym_cli.metrics.expected import Expected, OutputKind
+from modelgym_cli.metrics.probabilities import NEAR_ZERO
 from modelgym_cli.metrics.scale import LOGIT_UNIT, spread
-from modelgym_cli.metrics.tensor_error import NEAR_ZERO
 from modelgym_cli.metrics.tolerances import Tolerances
 from modelgym_cli.tensors.feeds import Array, Feed
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from modelgym_cli.metrics.tensor_error import NEAR_ZERO
+from modelgym_cli.metrics.probabilities import NEAR_ZERO
 from modelgym_cli.tensors.feeds import Array
 
 # A wider axis holds features or a vocabulary, and not separate quantities.

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from modelgym_cli.metrics.probabilities import ProbabilityError, probability_error
 from modelgym_cli.metrics.results import OutputResult
 from modelgym_cli.metrics.scale import HUGE, MOST_OFFSET, filler_threshold
 from modelgym_cli.tensors.feeds import Array
@@ -22,9 +23,6 @@ _SMALL_SAMPLE = 0.05
 _VALUES_FOR_A_MEAN = 8
 # The worst single value may be this many limits off, measured against the sample's largest value.
 _SINGLE_VALUE_ALLOWANCE = 4
-# A probability under this means "no". Its error counts against an even chance, and not against its own size.
-NEAR_ZERO, _EVEN_CHANCE = 0.05, 0.5
-_FAR_OUT = 1e6
 # A language model's logits run to gigabytes, and blocks this small stay in the processor's cache.
 _BLOCK = 8192
 
@@ -131,7 +129,7 @@ class ErrorTally:
             self._fail(place, str(problem))
             return
         if self._is_probability:
-            self._samples.append(sums.as_probabilities(place, _probability_error(expected, actual)))
+            self._samples.append(sums.as_probabilities(place, probability_error(expected, actual)))
         else:
             self._samples.append(sums.as_sample(place))
         self._max_error = max(self._max_error or 0.0, sums.error_amax)
@@ -272,9 +270,16 @@ class _Sums:
             length_error=abs(math.sqrt(self._actual_squares) - length) / (length or 1),
         )
 
-    def as_probabilities(self, place: str, error: float) -> _Sample:
-        """Return the figures of probabilities with this relative error. Their scale is known, and is 1."""
-        return replace(self.as_sample(place), error_rms=0, signal_rms=1, signal_amax=1, least_error=error)
+    def as_probabilities(self, place: str, error: ProbabilityError) -> _Sample:
+        """Return the figures of probabilities with this error. Their scale is known, and is 1."""
+        return replace(
+            self.as_sample(place),
+            error_rms=0,
+            signal_rms=1,
+            error_amax=error.largest,
+            signal_amax=1,
+            least_error=error.relative,
+        )
 
     def _centred_error(self) -> float:
         """Return the relative error of the values' differences from their mean, if the mean is most of their size."""
@@ -303,17 +308,6 @@ def _blocks(array: Array | None) -> Iterator[Any]:
     values = array.reshape(-1)
     for start in range(0, values.size, _BLOCK):
         yield values[start : start + _BLOCK].astype(np.float64)
-
-
-def _probability_error(expected: Array, actual: Array) -> float:
-    """Return the relative L2 error of the probabilities that matter, or the error of one near zero if that is more."""
-    want, got = expected.astype(np.float32), actual.astype(np.float32)
-    # Values far out of range would overflow in the norm, and are as wrong at this size.
-    want, got = want.clip(-_FAR_OUT, _FAR_OUT), got.clip(-_FAR_OUT, _FAR_OUT)
-    error = np.abs(got - want)
-    matters = np.maximum(want, np.abs(got)) >= NEAR_ZERO
-    size = max(float(np.linalg.norm(want[matters])), _EVEN_CHANCE)
-    return max(float(np.linalg.norm(error[matters])) / size, float(error[~matters].max(initial=0)) / _EVEN_CHANCE)
 
 
 def _count_outside(tolerance: Tolerance, expected: Array, actual: Array) -> int:

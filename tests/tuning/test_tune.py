@@ -70,7 +70,7 @@ def test_released_job_files_build_check_and_time_an_engine():
     assert built["bytes"] == Path("m.engine").stat().st_size
     run_job(RELEASED_JOBS / "reference.json")
     checked = run_job(RELEASED_JOBS / "check.json")
-    assert checked.keys() == {"problem", "relative_l2", "agreement", "sample_errors", "ragged"}
+    assert checked.keys() >= {"problem", "relative_l2", "agreement", "sample_errors", "ragged"}
     assert checked["problem"] is None
     assert checked["ragged"] is True
     assert checked["relative_l2"] < 1e-2

@@ -9,7 +9,7 @@ import onnx_ir as ir
 from modelgym_cli.graph.editing import inputs_of, op_of
 
 # What may lie on either side of the Softmax, and how many such nodes in a row.
-_BEFORE_SOFTMAX = frozenset({"Add", "Cast", "Div", "Flatten", "Max", "Mul", "Reshape", "Sub", "Tanh", "Where"})
+_BEFORE_SOFTMAX = frozenset({"Add", "Cast", "Div", "Flatten", "Max", "Min", "Mul", "Reshape", "Sub", "Tanh", "Where"})
 _AFTER_SOFTMAX = frozenset({"Cast", "DequantizeLinear", "Identity", "QuantizeLinear", "Reshape", "Where"})
 _MAX_STEPS_BEFORE = 9
 _MAX_STEPS_AFTER = 5

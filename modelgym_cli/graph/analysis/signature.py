@@ -94,7 +94,7 @@ def _decides_shapes(value: ir.Value) -> bool:
 
 
 def _value_range(value: ir.Value) -> ValueRange | None:
-    """Return the values that an input may take, if it indexes a table or is a mask."""
+    """Return the values that an input may take, if it indexes a table, is a mask or is a setting."""
     if value.dtype is None or value.dtype == ir.DataType.STRING:
         return None
     readers = []
@@ -105,9 +105,24 @@ def _value_range(value: ir.Value) -> ValueRange | None:
             table_sizes.append(rows)
     if table_sizes:
         return ValueRange(0, min(table_sizes) - 1)
+    if (setting := _compared_with(value, readers)) is not None:
+        return ValueRange(setting, setting)
     if _is_binary_mask(value, value.dtype, readers):
         # PyTorch's key padding masks are the other way round: True marks padding.
         return ValueRange(0, 1, is_mask="padding" not in (value.name or "").lower())
+    return None
+
+
+def _compared_with(value: ir.Value, readers: Sequence[ir.Node]) -> int | None:
+    """Return the number that an integer setting, such as a sample rate, is tested for. Flags of 0 or 1 have none."""
+    is_one_number = value.shape is not None and all(size == 1 for size in value.shape)
+    if not is_one_number or value.dtype is None or not value.dtype.is_integer():
+        return None
+    for node in readers:
+        if op_of(node) == "Equal":
+            for operand in node.inputs:
+                if (number := constant_scalar(operand)) not in (None, 0, 1):
+                    return int(number or 0)
     return None
 
 

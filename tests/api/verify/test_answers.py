@@ -167,3 +167,14 @@ def test_outputs_of_two_sizes_may_share_an_axis_name():
         quarter = MaxPool<kernel_shape = [2, 2], strides = [2, 2]>(half) flat_b = Flatten(quarter)
         b = Sigmoid(flat_b) }"""
     assert verify(graphs.write("m.onnx", text), no_engine=True).passed
+
+
+def test_random_nodes_are_simulated_in_bf16_too():
+    text = """g (float[n, 4, 8, 8] x) => (float[n, 4, 8, 8] y) {
+        mean = Conv(x, w) noise = RandomNormalLike(mean) y = Add(mean, noise) }"""
+    assert verify(graphs.write("m.onnx", text, w=graphs.normal(4, 4, 1, 1)), no_engine=True, precision="bf16").passed
+
+
+def test_rows_kept_by_a_threshold_can_be_calibrated():
+    samples = graphs.samples(heads.kept_rows("m.onnx"), 16)
+    assert verify("m.onnx", no_engine=True, precision=PrecisionSettings("int8", calib_data=[samples])).passed

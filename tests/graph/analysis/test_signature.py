@@ -34,3 +34,10 @@ def test_a_position_table_limits_the_sequence_in_a_file_from_elsewhere(tmp_path,
     assert resolve_profiles(signature, ShapeSettings())[0]["ids"].max == (32, 40)
     with pytest.raises(InputError, match="at most 40"):
         resolve_profiles(signature, ShapeSettings(seq_len=41))
+
+
+def test_a_setting_takes_the_value_that_the_graph_tests_for():
+    text = """g (float[n] x, int64 rate) => (float[n] y) {
+        is_wide = Equal(rate, wide) minus = Neg(x) y = Where(is_wide, x, minus) }"""
+    signature = read_signature(load_model(graphs.write("m.onnx", text, wide=graphs.i64(16000))).model)
+    assert signature.value_ranges["rate"] == ValueRange(16000, 16000)

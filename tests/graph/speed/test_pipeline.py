@@ -107,3 +107,9 @@ def test_rewrites_work_with_each_precision_and_with_a_table(mgym, flags):
         assert report["quantization"]["share"] == 1
         assert "qkv-bias" not in names
     assert verify("m.onnx", "m.engine", no_engine=True)
+
+
+@pytest.mark.parametrize("precision", ["fp32", "fp16", "bf16"])
+def test_the_report_counts_masked_attention_blocks(precision):
+    _, report = graphs.rewritten(graphs.encoder("m.onnx", layers=2), precision)
+    assert report.attention == 2
