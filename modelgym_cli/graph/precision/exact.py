@@ -24,8 +24,16 @@ from modelgym_cli.graph.analysis.dataflow import (
     results_of,
 )
 from modelgym_cli.graph.analysis.magnitudes import BOUNDED, NORMALIZATIONS, is_float
-from modelgym_cli.graph.editing import CONTROL_FLOW, MOVES_VALUES, constant_array, input_at, inputs_of, op_of
-from modelgym_cli.graph.precision.offsets import changes_units, has_large_bias
+from modelgym_cli.graph.editing import (
+    CONTROL_FLOW,
+    MATMULS_AND_CONVS,
+    MOVES_VALUES,
+    constant_array,
+    input_at,
+    inputs_of,
+    op_of,
+)
+from modelgym_cli.graph.precision.offsets import changes_units, has_large_bias, standardizes
 
 BEFORE_LAYERS = "comes before the first weight layer, where 16 bits gain nothing"
 MEETS_INPUT = "works on an input or an integer, which may be of any size"
@@ -94,8 +102,11 @@ class _Paths:
         counts = results_of(filter(_makes_counts, flow.nodes))
         # A layer takes a float input as it is, since nothing else could be fast. Counts are not trusted so far.
         unscaled = flow.downstream(counts, is_one_of(SELECTS_VALUES))
-        layers = {node for node in readers_of(unscaled) & flow.layers if op_of(node) in PRODUCTS}
+        layers = {node for node in readers_of(unscaled) & flow.layers if op_of(node) in MATMULS_AND_CONVS}
         inputs = [value for value in flow.inputs if value not in flow.magnitudes.mask_inputs]
+        # Nor is an input, where the layer's own constants show that it is raw.
+        first_layers = readers_of(flow.downstream(inputs, is_one_of(SELECTS_VALUES))) & flow.layers
+        layers.update(filter(standardizes, first_layers))
 
         def keeps_size(node: ir.Node) -> bool:
             return self._is_off_trunk(node) and op_of(node) not in BOUNDED

@@ -1,11 +1,12 @@
-"""Finds the offsets and scales that take a model's result into other units, such as pixels or prices."""
+"""Finds the offsets and scales that show a model's inputs or results to be in units such as years, pixels or prices."""
 
 import numpy as np
 import onnx_ir as ir
 
 from modelgym_cli.graph.analysis.dataflow import Dataflow
-from modelgym_cli.graph.analysis.folding import channel_norms, swamps
+from modelgym_cli.graph.analysis.folding import FP16_SMALLEST_NORMAL, channel_amax, channel_norms, swamps
 from modelgym_cli.graph.editing import MOVES_VALUES, constant_array, input_at, inputs_of, op_of
+from modelgym_cli.graph.precision.patterns import bias_after
 from modelgym_cli.tensors.feeds import Array
 
 _OFFSETS = frozenset({"Add", "Sub", "Sum"})
@@ -15,6 +16,8 @@ _KEEPS_SIZE = MOVES_VALUES | _OFFSETS | {"Cast"}
 _MILDEST_FACTOR = 8
 # So many logits are a language model's, where fp32 would cost time and a factor is only a temperature.
 _SMALLEST_VOCABULARY = 8192
+# A first layer with more inputs reads pixels or embeddings, and not the columns of a table.
+_MOST_COLUMNS = 256
 
 
 def changes_units(node: ir.Node, flow: Dataflow) -> bool:
@@ -46,6 +49,25 @@ def has_large_bias(layer: ir.Node) -> bool:
     if bias is None or (sizes := _result_size(layer)) is None:
         return False
     return swamps(bias * layer.attributes.get_float("beta", 1.0), sizes)
+
+
+def standardizes(layer: ir.Node) -> bool:
+    """Return whether a first MatMul or Gemm seems to have the means and deviations of raw columns folded into it.
+
+    A timestamp's weights are then tiny, and the bias takes away what a year adds.
+    """
+    weight = constant_array(input_at(layer, 1))
+    if op_of(layer) not in ("Gemm", "MatMul") or weight is None or weight.ndim != 2:
+        return False
+    columns = channel_amax(weight, layer.attributes.get_int("transB", 0))
+    if columns.size > _MOST_COLUMNS:
+        return False
+    if np.any((columns > 0) & (columns < FP16_SMALLEST_NORMAL)) or has_large_bias(layer):
+        return True
+    add, sizes = bias_after(layer), _result_size(layer)
+    if add is None or sizes is None:
+        return False
+    return any((bias := constant_array(value)) is not None and swamps(bias, sizes) for value in add.inputs)
 
 
 def _is_far_from_one(factors: Array) -> bool:

@@ -14,10 +14,11 @@ from dataclasses import dataclass, replace
 
 import onnx_ir as ir
 
+from modelgym_cli.graph.analysis.dataflow import PRODUCTS, precedes_layer
 from modelgym_cli.graph.analysis.folding import FP16_LARGEST, FP16_SMALLEST_NORMAL, vanishes
 from modelgym_cli.graph.analysis.magnitudes import BOUNDED, Magnitudes, fill_value
 from modelgym_cli.graph.editing import MATMULS_AND_CONVS, MOVES_VALUES, constant_array, inputs_of, op_of, users_of
-from modelgym_cli.graph.precision.patterns import is_square
+from modelgym_cli.graph.precision.patterns import bias_after, is_square
 from modelgym_cli.graph.precision.summary import FLOAT_LABELS
 
 _SMALLEST_NORMAL = {ir.DataType.FLOAT16: FP16_SMALLEST_NORMAL, ir.DataType.BFLOAT16: 2.0**-126}
@@ -124,9 +125,30 @@ class _RiskTracker:
             return _Risk(cause=_CAN_OVERFLOW[op_of(node)])
         if is_square(node):
             return _Risk(cause="a square can overflow")
-        if op_of(node) == "Conv" and any(self._shrinks(user) for user in users_of(node.outputs[0])):
+        return self._layer_risk(node) if op_of(node) in MATMULS_AND_CONVS else None
+
+    def _layer_risk(self, layer: ir.Node) -> _Risk | None:
+        """Return what a layer's weights, and the factors on its result, say about the size of that result."""
+        alpha = abs(layer.attributes.get_float("alpha", 1.0))
+        if alpha > _LARGEST[self._target]:
+            return _Risk(cause=self._describe(alpha, "large"), is_certain=True)
+        weights = [facts.amax for value in inputs_of(layer)[:2] if (facts := self._magnitudes.constant(value))]
+        for factor in (alpha, *weights):
+            if 0 < factor < _SMALLEST_NORMAL[self._target]:
+                return _Risk(cause=self._describe(factor, "small"))
+        users = users_of((bias_after(layer) or layer).outputs[0])
+        if any(self._shrinks(user) and not _is_layer_scale(user, layer) for user in users):
             return _Risk(cause="a result that is scaled far down may be large")
+        if any(map(self._magnifies, users)):
+            return _Risk(cause="a result that is scaled far up may be tiny")
         return None
+
+    def _magnifies(self, node: ir.Node) -> bool:
+        """Return whether the node has a factor too large for the type, or a divisor too small."""
+        if op_of(node) == "Div":
+            return self._is_tiny_factor(node, inputs_of(node)[1])
+        factors = map(self._magnitudes.constant, inputs_of(node)) if op_of(node) == "Mul" else ()
+        return any(factor is not None and factor.amax > _LARGEST[self._target] for factor in factors)
 
     def _shrinks(self, node: ir.Node) -> bool:
         """Return whether the node has a factor too small for the type, or a divisor or a variance too large."""
@@ -178,7 +200,15 @@ def _ends_risk(node: ir.Node, risk: _Risk, incoming: Sequence[_Risk]) -> bool:
         return not _inverts(node)
     if op == "Mul":
         return any(each.is_inverse for each in incoming)
-    return op in MATMULS_AND_CONVS or op == "BatchNormalization"
+    return op == "BatchNormalization"
+
+
+def _is_layer_scale(node: ir.Node, layer: ir.Node) -> bool:
+    """Return whether the node is a transformer block's gain for each channel, which starts training at 1e-6."""
+    if op_of(node) != "Mul" or op_of(layer) not in PRODUCTS:
+        return False
+    has_gains = any(value.const_value is not None and value.const_value.size > 1 for value in inputs_of(node))
+    return has_gains and precedes_layer(node.outputs[0])
 
 
 def _inverts(node: ir.Node) -> bool:

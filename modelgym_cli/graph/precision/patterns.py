@@ -14,6 +14,14 @@ def is_square(node: ir.Node) -> bool:
     return op_of(node) == "Mul" and node.inputs[0] is node.inputs[1]
 
 
+def bias_after(layer: ir.Node) -> ir.Node | None:
+    """Return the Add of a constant that alone reads the layer's result, if there is one."""
+    users = users_of(layer.outputs[0])
+    if len(users) != 1 or op_of(users[0]) != "Add":
+        return None
+    return users[0] if any(value.const_value is not None for value in inputs_of(users[0])) else None
+
+
 def find_centering(model: ir.Model) -> set[ir.Node]:
     """Return the ReduceMean and the Sub of each `(x - mean(x)) ** 2`.
 

@@ -10,6 +10,8 @@ from tests.support.precision import table
 
 CONSTANTS = {
     "w": normal(32, 32, scale=0.2),
+    "uneven": normal(32, 32) * f32([[1e-9]] + [[1]] * 31),
+    "kernel": normal(32, 32, 1),
     "rows": normal(50, 32),
     "statistics": 2000 + normal(50, 1),
     "bias": normal(32, scale=0.1),
@@ -43,6 +45,13 @@ EXACT = {
     ),
     "a count": ("c = Cast<to = 1>(counts) m = Mul(h, c) n = Mul(m, half) y = MatMul(n, w)", "c m n"),
     "counts into a layer": ("c = Cast<to = 1>(counts) y = MatMul(c, w)", "c y"),
+    "counts into a convolution": (
+        "c = Cast<to = 1>(counts) u = Unsqueeze(c, two) y = Conv(u, kernel)",
+        "c u y",
+    ),
+    "a mean folded into the bias": ("g = Gemm(extra, w, far) t = Tanh(g) y = MatMul(t, w)", "g t"),
+    "a mean folded into an Add": ("m = MatMul(extra, w) a = Add(far, m) t = Tanh(a) y = MatMul(t, w)", "m a t"),
+    "a timestamp's deviation folded into the weights": ("y = MatMul(extra, uneven)", "y"),
     "an input as a divisor": ("y = Div(h, extra)", "y"),
     "a threshold": ("s = Sigmoid(h) y = Greater(s, half)", "s y"),
     "a threshold between layers": (
@@ -60,7 +69,7 @@ EXACT = {
     "scores": ("s = Softmax(h) best, y = TopK(s, two)", "s best"),
     "a flat index": ("f = MatMul(x, strides) y = Cast<to = 7>(f)", "f y"),
     "angles from a MatMul": ("s = Sin(h) y = MatMul(s, w)", "h s"),
-    "a large offset": ("o = Add(far, h) y = Softmax(o)", "o y"),
+    "a large offset": ("m = MatMul(h, w) o = Add(far, m) y = Softmax(o)", "o y"),
     "a large bias": ("y = Gemm(h, w, far)", "y"),
     "boxes": ("s = Sigmoid(h) c = Add(s, grid) p = Mul(c, large) y = Concat<axis = 0>(p, h)", "s c p y"),
 }

@@ -1,4 +1,5 @@
 import numpy as np
+import pytest
 
 from tests.support import graphs
 from tests.support.graphs import error_of, f32, i64, kept, normal, rewritten, run_rounded, write
@@ -55,9 +56,38 @@ def test_data_finds_an_overflow_that_no_pattern_shows(tmp_path):
     error, report = error_of(path, feed, calib_data=[feed])
     assert error < 5e-3
     measured = {name for name, each in kept(report).items() if "measured" in each.reason}
-    assert measured == {"node_up0", "node_act0", "node_down0"}
+    assert measured == {"node_up0", "node_act0"}
+    # Its weights are as much smaller, which shows without data.
+    assert "too small" in kept(report)["node_down0"].reason
 
     error, report = error_of(path, feed, "bf16_fp16", calib_data=[feed])
     assert error < 2e-2
-    assert {kept(report)[name].type for name in measured} == {"bf16"}
+    assert {kept(report)[name].type for name in [*measured, "node_down0"]} == {"bf16"}
     assert report.nodes["fp16"] > report.nodes["bf16"]
+
+
+FACTORS = {"tiny": f32(1e-7), "huge": f32(1e7), "gains": f32([1e-7] * 8), "bias": normal(8, scale=1e-8)}
+WEIGHTS = {"w": normal(8, 8), "small": normal(8, 8, scale=3e-8), "large": normal(8, 8, scale=1e4)}
+SCALED_LAYERS = {
+    "a tiny alpha": "y = Gemm<alpha = 1e-9>(x, w)",
+    "a huge alpha": "y = Gemm<alpha = 1e6>(x, w)",
+    "tiny weights": "h = MatMul(x, small) y = Relu(h)",
+    "scaled down before and up after": "s = Div(x, huge) t = Mul(s, tiny) h = MatMul(t, large) y = Div(h, tiny)",
+    "scaled up after a bias": "s = Div(x, huge) t = Div(s, huge) h = Gemm(t, w) b = Add(h, bias) y = Mul(huge, b)",
+    "scaled down": "h = MatMul(x, large) y = Mul(h, gains)",
+    "scaled down between layers": "h = Gemm(x, large) b = Add(bias, h) s = Div(b, huge) y = MatMul(s, w)",
+}
+
+
+@pytest.mark.parametrize("body", SCALED_LAYERS.values(), ids=SCALED_LAYERS)
+def test_a_layer_whose_factors_show_its_result_to_be_out_of_range_stays_wider(tmp_path, body):
+    path = write(tmp_path / "m.onnx", f"g (float[4, 8] x) => (float[4, 8] y) {{ {body} }}", **FACTORS, **WEIGHTS)
+    error, _ = error_of(path, {"x": normal(4, 8, scale=10)})
+    assert error < 2e-3
+
+
+def test_a_tiny_layer_scale_leaves_its_layer_in_16_bits(tmp_path):
+    text = """g (float[4, 8] x) => (float[4, 8] y) {
+        h = MatMul(x, w) branch = MatMul(h, w) s = Mul(branch, gains) sum = Add(h, s) y = MatMul(sum, w) }"""
+    _, report = rewritten(write(tmp_path / "m.onnx", text, **FACTORS, **WEIGHTS))
+    assert not {"node_h", "node_branch", "node_y"} & set(kept(report))
