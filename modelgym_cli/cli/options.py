@@ -207,6 +207,15 @@ def precision_options(
     ] = None,
     no_tf32: Annotated[bool, option(_PRECISION, "--no-tf32", help="True fp32 in MatMul and Conv layers.")] = False,
     no_optimize: Annotated[bool, option(_PRECISION, "--no-optimize", help="Skip the speed rewrites.")] = False,
+    fitted_gelu: Annotated[
+        bool | None,
+        option(
+            _PRECISION,
+            "--fitted-gelu/--no-fitted-gelu",
+            help="A faster GELU, within 2.6e-5 of the true one.",
+            default="on with TensorRT-RTX",
+        ),
+    ] = None,
     strongly_typed: StronglyTyped = False,
 ) -> PrecisionSettings | None:
     """Collect the precision flags. The result is None if none was given, so that the library can choose."""
@@ -223,6 +232,7 @@ def precision_options(
         calib_method=None if calib_method is None else CalibrationMethod(calib_method),
         data_options=reading,
         optimize=not no_optimize,
+        fitted_gelu=fitted_gelu,
     )
     if chosen is None and settings == PrecisionSettings(data_options=reading):
         return None

@@ -102,6 +102,8 @@ def _speed_rewrites(rewrites: Sequence["SpeedRewrite"]) -> Iterator[str]:
     applied = ", ".join(f"{rewrite.name} x{rewrite.applied}" for rewrite in rewrites if rewrite.applied)
     yield f"Speed rewrites: {applied or 'none'}"
     for rewrite in rewrites:
+        if rewrite.applied and rewrite.max_error:
+            yield f"Approximate: {rewrite.name} is within {rewrite.max_error:.1e} of the function that it replaces."
         for reason, count in rewrite.declined.items():
             yield f"Not applied: {rewrite.name} x{count}, since {reason}."
 

@@ -50,6 +50,8 @@ class SdkCapabilities:
     """The same for bf16."""
     cast_into_recurrent: bool = True
     """An fp32 GRU, LSTM or RNN that reads a Cast from 16 bits."""
+    fitted_gelu: bool = False
+    """The fitted GELU is known to be faster than erf, and so is the default."""
 
     def unsupported_in(self, precision: str) -> tuple[str, ...]:
         """Return the operators that the SDK cannot build in `precision`, which is 'fp16' or 'bf16'."""
@@ -121,6 +123,8 @@ class SpeedRewrite:
     """In how many places it changed the graph."""
     declined: Mapping[str, int] = field(default_factory=dict)
     """In how many places it found its pattern and left it, by reason."""
+    max_error: float | None = None
+    """The most by which it changes a value, before rounding. None for a pass that keeps the function."""
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 Every graph is first normalized and repaired. It then takes one of three routes: it is quantized, converted to 16
 bits, or left in its own types. Each route measures what it needs on the fp32 graph, applies the speed rewrites, and
-only then changes types.
+only then changes types. The fitted GELU comes last, since its steps must stay in fp32.
 """
 
 import logging
@@ -50,6 +50,7 @@ from modelgym_cli.graph.repair.opset import OpsetError, convert_opset
 from modelgym_cli.graph.repair.recurrent import separate_casts_from_recurrent_layers
 from modelgym_cli.graph.source import Source
 from modelgym_cli.graph.speed.pipeline import nodes_on_one_token, optimize, prepare
+from modelgym_cli.graph.speed.tanh_forms import Activation, find_activations, write_tanh_forms
 from modelgym_cli.rewriting.calibration.observe import observe
 from modelgym_cli.rewriting.calibration.ranges import count_macs, measure_ranges
 from modelgym_cli.rewriting.calibration.widening import Widener, with_reasons
@@ -118,6 +119,7 @@ class _Pipeline:
         self._notes: list[str] = []
         self._kept: list[KeptNode] = []
         self._rewrites: tuple[SpeedRewrite, ...] = ()
+        self._activations: list[Activation] = []
         self._quantization: QuantizationReport | None = None
 
     def run(self) -> tuple[PrecisionReport, Measurements]:
@@ -133,10 +135,11 @@ class _Pipeline:
         if not self._capabilities.cast_into_recurrent:
             separate_casts_from_recurrent_layers(self._model)
         remove_unused(self._model)
+        report = self._write_tanh_forms(self._report())
         self._check_result()
-        for note in self._notes:
+        for note in report.notes:
             _log.warning("%s", note)
-        return self._report(), self._measured or Measurements()
+        return report, self._measured or Measurements()
 
     def _normalize_and_repair(self) -> None:
         """Do what all three routes need first, and resolve `--keep-fp32` against the nodes that result."""
@@ -322,6 +325,22 @@ class _Pipeline:
                 protected.add(node.name or "")
         with progress.task("Rewriting the graph for speed"):
             self._rewrites = optimize(self._model, protected, self._settings.precision.is_quantized)
+        asked = self._settings.fitted_gelu
+        if self._capabilities.fitted_gelu if asked is None else asked:
+            self._activations = find_activations(self._model.graph)
+
+    def _write_tanh_forms(self, report: PrecisionReport) -> PrecisionReport:
+        """Write the fitted GELU, and add it to the report, which goes on counting each as the 16-bit nodes it was."""
+        settings = self._settings
+        is_16_bit = settings.precision != Precision.NONE and not report.nodes.keys().isdisjoint({"fp16", "bf16"})
+        if settings.fitted_gelu and not (settings.optimize and is_16_bit):
+            note = "--fitted-gelu has no effect: it needs the speed rewrites, and a precision that gives 16-bit nodes."
+            return replace(report, notes=(*report.notes, note))
+        if not is_16_bit or not self._activations:
+            return report
+        rewrites = write_tanh_forms(self._model, self._activations)
+        remove_unused(self._model)
+        return replace(report, rewrites=(*report.rewrites, *rewrites))
 
     def _check_result(self) -> None:
         model = self._model

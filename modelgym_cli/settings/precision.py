@@ -73,6 +73,8 @@ class PrecisionSettings:
     """How `calib_data` is read."""
     optimize: bool = True
     """Apply the speed rewrites."""
+    fitted_gelu: bool | None = None
+    """Compute GELU by a faster form that is within 2.6e-5 of it. None leaves the choice to the SDK's default."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "precision", Precision(self.precision))
@@ -110,7 +112,8 @@ class PrecisionSettings:
         Args:
             record: A manifest's `settings`.
         """
-        return cls(**{key: record[key] for key in ("precision", "keep_fp32", "tf32", "weights_only", "optimize")})
+        required = {key: record[key] for key in ("precision", "keep_fp32", "tf32", "weights_only", "optimize")}
+        return cls(**required, fitted_gelu=record.get("fitted_gelu"))
 
     def to_json(self) -> dict[str, Any]:
         """Return the settings as a manifest records them."""
@@ -126,6 +129,7 @@ class PrecisionSettings:
             "keep_fp32": list(self.keep_fp32),
             "tf32": self.tf32,
             "optimize": self.optimize,
+            "fitted_gelu": self.fitted_gelu,
         }
 
     def to_flags(self, *, absolute_paths: bool = True) -> list[str]:
@@ -148,6 +152,8 @@ class PrecisionSettings:
             "weights_only": self.weights_only,
             "no_tf32": not self.tf32,
             "no_optimize": not self.optimize,
+            "fitted_gelu": self.fitted_gelu,
+            "no_fitted_gelu": self.fitted_gelu is False,
         }
         return flags_for({name: value for name, value in values.items() if value})
 

@@ -140,6 +140,7 @@ class Sdk:
 
         On an H100, RTX 1.4 and 1.6 give inf for fp16 per-channel scales and garbage for FP8 Conv, and cannot build
         INT8 Conv. 1.7 can, and is not known to have fixed the other two. No SDK builds a bf16 ConvTranspose.
+        The fitted GELU has been timed only on RTX.
         """
         shared = SdkCapabilities(bf16_conv_transpose=False, no_fp16=_FP32_ONLY, no_bf16=(*_FP32_ONLY, *_NO_BF16))
         if self.name != "rtx":
@@ -150,6 +151,7 @@ class Sdk:
             fp8_conv=False,
             per_channel_matmul=False,
             cast_into_recurrent=False,
+            fitted_gelu=True,
         )
 
     def members(self, enum: str) -> dict[str, Any]:

@@ -32,6 +32,11 @@ def first_round(base: BuildSpec, calibration: Path, pins: Sequence[Pin], *, quan
     return specs
 
 
+def fitted_gelu(base: BuildSpec) -> dict[str, BuildSpec]:
+    """Return the fp16 build with the fitted GELU, for an SDK on which that is not the default."""
+    return {"fp16 fitted GELU": _with_precision(base, Precision.FP16, fitted_gelu=True)}
+
+
 def mixed(base: BuildSpec, calibration: Path, glob_sets: Sequence[Sequence[str]]) -> dict[str, BuildSpec]:
     """Return an fp16 build for each set of nodes to keep in fp32."""
     return {

@@ -51,6 +51,8 @@ class Search:
     workspace: Workspace
     schedule: Schedule
     builds_at_once: int
+    tries_fitted_gelu: bool = False
+    """Whether the model has a GELU that this SDK would not fit by default."""
     trials: dict[str, Trial] = field(default_factory=dict)
     """Every candidate so far, by name, in the order tried."""
     notes: list[str] = field(default_factory=list)
@@ -63,6 +65,8 @@ class Search:
         if not quantize:
             self.notes.append("With no --data, only float precisions were tried, on generated inputs.")
         self._try(candidates.first_round(self.base, self.workspace.calibration, pins, quantize=quantize))
+        if self.tries_fitted_gelu:
+            self._try(candidates.fitted_gelu(self.base))
         if self._is_inaccurate(FP16) and self._is_inaccurate(FP16_MEASURED):
             self._try(self._more_accurate_builds())
         fastest = self._fastest()

@@ -31,6 +31,7 @@ FULL_SPECS = [
             calib_method="entropy",
             data_options=DataOptions("a,b", "org/name", (0.485, -1e-9), (0.229, 1 / 3)),
             optimize=False,
+            fitted_gelu=False,
         ),
         shapes=ShapeSettings(
             2,
@@ -65,7 +66,7 @@ FULL_SPECS = [
         device=1,
     ),
     BuildSpec(
-        precision=PrecisionSettings("fp8", calib_table="table.cache"),
+        precision=PrecisionSettings("fp8", calib_table="table.cache", fitted_gelu=True),
         builder=BuilderSettings(
             max_workspace_size=2**20,
             dla_core=0,
@@ -96,6 +97,7 @@ any_precision = {
     "keep_fp32": st.lists(texts, max_size=2),
     "tf32": st.booleans(),
     "optimize": st.booleans(),
+    "fitted_gelu": optional(st.booleans()),
     "data_options": data_options,
 }
 precisions = st.one_of(

@@ -10,6 +10,7 @@ BASE = BuildSpec(shapes=ShapeSettings(max_batch=16, pins=({"batch": 1},)), sdk="
 def test_each_candidate_shows_only_the_flags_that_set_it_apart():
     specs = candidates.first_round(BASE, Path("/samples"), [{"batch": 8}], quantize=True)
     specs |= candidates.mixed(BASE, Path("/samples"), [["a*", "Add"]]) | candidates.exact(BASE)
+    specs |= candidates.fitted_gelu(BASE)
     assert {name: " ".join(candidates.own_flags(spec, BASE)) for name, spec in specs.items()} == {
         "fp16": "--precision=fp16",
         "fp16 pinned": "--precision=fp16 --pin=batch=8",
@@ -21,6 +22,7 @@ def test_each_candidate_shows_only_the_flags_that_set_it_apart():
         "fp16 not rewritten": "--precision=fp16 --no-optimize",
         "fp16 mixed 1": "--precision=fp16 --calib-data=/samples --keep-fp32=a* --keep-fp32=Add",
         "fp32 exact": "--precision=fp32 --no-tf32",
+        "fp16 fitted GELU": "--precision=fp16 --fitted-gelu",
     }
 
 
