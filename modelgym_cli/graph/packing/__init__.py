@@ -1,0 +1,1 @@
+"""Turns a padded encoder into one that takes several texts in a row."""
