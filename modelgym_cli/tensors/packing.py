@@ -200,6 +200,12 @@ class PackedRunner:
         return results
 
 
+def packing_of(runner: object) -> Packing | None:
+    """Return the layout of a packed engine or a `PackedRunner`, and None for any other runner."""
+    packing = getattr(runner, "packing", None)
+    return packing if isinstance(packing, Packing) else None
+
+
 def _padded(spec: TensorSpec, suffix: str) -> TensorSpec:
     shape = None if spec.shape is None else ("batch", "sequence", *spec.shape[2:])
     return replace(spec, name=spec.name.removesuffix(suffix), shape=shape)

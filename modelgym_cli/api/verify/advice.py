@@ -19,6 +19,8 @@ def advice_for(cause: Blame, request: VerifyRequest, expectation: Expectation) -
     if expectation.is_stale:
         command = shlex.join(["mgym", "build", str(request.model), "-o", str(request.engine)])
         return f"The engine is stale. Build it again, with the flags that it had: {command}"
+    if cause == Blame.PACKING:
+        return "A text's result depends on the texts that are packed with it. Build without --pack."
     if cause == Blame.ENGINE:
         step = (
             " mgym verify --locate finds the node at which they diverge." if _could_locate(request, expectation) else ""

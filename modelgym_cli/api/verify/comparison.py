@@ -1,6 +1,7 @@
 """Runs every stage on every case, and tallies the errors. Judging them comes afterwards."""
 
 import logging
+from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
@@ -9,6 +10,7 @@ from modelgym_cli import progress
 from modelgym_cli.api.verify.cases import Case, Cases
 from modelgym_cli.api.verify.expectation import Expectation
 from modelgym_cli.api.verify.invariants import invariants_of
+from modelgym_cli.api.verify.neighbours import in_other_company, short_texts, with_other_neighbours
 from modelgym_cli.api.verify.noise import NoiseCheck
 from modelgym_cli.api.verify.request import VerifyRequest
 from modelgym_cli.api.verify.results import StageName
@@ -21,6 +23,7 @@ from modelgym_cli.metrics.expected import Expected, ignoring_padding
 from modelgym_cli.metrics.scorecard import Criteria
 from modelgym_cli.settings.precision import Precision
 from modelgym_cli.tensors.feeds import Feed
+from modelgym_cli.tensors.packing import packing_of
 from modelgym_cli.tensors.runner import Runner
 
 _log = logging.getLogger(__name__)
@@ -48,6 +51,8 @@ class Comparison:
         self._pytorch = pytorch
         self._seed = request.seed
         self._invariant_cases_left = _CASES_WITH_INVARIANTS
+        self._packing = packing_of(under_test.runner if under_test else expectation.simulation)
+        """The layout of what is under test, if that is packed."""
 
         self._reference = Reference(source, expectation.tolerances.noise, request.budget)
         self._noise = NoiseCheck(source, request.seed, draws_its_own=self.engine_ran or pytorch is not None)
@@ -78,6 +83,10 @@ class Comparison:
             stages[StageName.PADDING] = "the engine against itself, with other values under the padding"
         elif self._under_test:
             stages[StageName.ONNX] = self._under_test.description
+        if self._packing:
+            subject = "the engine against itself" if self._under_test else "the graph against itself"
+            stages[StageName.NEIGHBOURS] = f"{subject}, with other tokens in the texts that share a row"
+            stages[StageName.COMPANY] = f"{subject}, with each text alone or among other texts"
         return stages
 
     def run(self, cases: Cases) -> None:
@@ -95,11 +104,14 @@ class Comparison:
             self.stages[StageName.SOURCE].add(case, _as_plain(expected, self._pytorch.run(case.feed)), expected.outputs)
         if simulation := self._expectation.simulation:
             self._compare(StageName.GRAPH, case, expected, simulation.run(case.feed))
+            if not self._under_test:
+                self._check_neighbours(simulation.run, case, expected)
         if self._under_test and self._under_test.is_engine:
             actual = self._under_test.run(case.feed)
             self._compare(StageName.ENGINE, case, expected, actual)
             self._check_repeats(self._under_test, case, expected, actual)
             self._check_invariants(self._under_test, case, expected, actual)
+            self._check_neighbours(self._under_test.run, case, expected)
         elif self._under_test:
             self._compare(StageName.ONNX, case, expected, self._under_test.run(case.feed))
         self.cases += 1
@@ -123,8 +135,9 @@ class Comparison:
     def _compare(self, stage: StageName, case: Case, expected: Expected, actual: Feed) -> None:
         """Add a run to a stage, without the differences that do not count."""
         expected = self._reference.settle(case.feed, expected, actual)
-        # Calibration leaves padding out, so 8-bit ranges do not cover what is computed there.
-        if Precision(self._expectation.precision).is_quantized:
+        # Calibration leaves padding out, so 8-bit ranges do not cover what is computed there. Packing computes
+        # nothing there at all.
+        if Precision(self._expectation.precision).is_quantized or self._packing:
             expected, actual = ignoring_padding(expected, actual)
         self.stages[stage].add(case, expected, actual)
 
@@ -139,7 +152,8 @@ class Comparison:
                 self.stages[StageName.REPEATS].add(case, _as_plain(expected, first), again)
 
     def _check_invariants(self, engine: ModelUnderTest, case: Case, expected: Expected, actual: Feed) -> None:
-        if not self._invariant_cases_left:
+        # A packed engine is never shown the padding, and its rows are not the batch's. It has stages of its own.
+        if self._packing or not self._invariant_cases_left:
             return
         invariants = list(invariants_of(case, self._signature, self._seed))
         if invariants:
@@ -158,6 +172,28 @@ class Comparison:
             # The unchanged inputs are kept as the evidence, since checking them again makes the changed ones too.
             changed = replace(case, name=f"{case.name}, {invariant.change}")
             self.stages[invariant.stage].add(changed, _as_plain(expected, before), after)
+
+    def _check_neighbours(self, run: Callable[[Feed], Feed], case: Case, expected: Expected) -> None:
+        if not self._packing or not self._invariant_cases_left:
+            return
+        self._invariant_cases_left -= 1
+        mask = self._packing.mask
+        texts = short_texts(case.feed, self._packing)
+        # Rounding may flip an integer, and an output with NaN in it has failed already.
+        before = {
+            name: array
+            for name, array in run(texts).items()
+            if name in expected.outputs and array.dtype.kind == "f" and np.isfinite(array).all()
+        }
+        together = Expected(outputs=before, batch=len(texts[mask]))
+        self.stages[StageName.NEIGHBOURS].add(
+            replace(case, name=f"{case.name}, cut short, other neighbours"),
+            together,
+            with_other_neighbours(run, texts, mask, self._signature, self._seed),
+        )
+        self.stages[StageName.COMPANY].add(
+            replace(case, name=f"{case.name}, cut short, other company"), together, in_other_company(run, texts)
+        )
 
 
 def _as_plain(expected: Expected, outputs: Feed) -> Expected:

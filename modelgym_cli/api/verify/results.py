@@ -24,6 +24,10 @@ class StageName(StrEnum):
     """The engine against itself, with every row the same."""
     PADDING = "padding"
     """The engine against itself, with other values under the padding."""
+    NEIGHBOURS = "neighbours"
+    """A packed engine or graph against itself, with other tokens in the texts that share a row."""
+    COMPANY = "company"
+    """A packed engine or graph against itself, with each text alone or among other texts."""
 
 
 class Blame(StrEnum):
@@ -39,6 +43,8 @@ class Blame(StrEnum):
     """The engine is further off than its graph explains."""
     ONNX = "onnx"
     """The second ONNX file is further off than its precision explains."""
+    PACKING = "packing"
+    """A text's result depends on the texts that are packed with it."""
 
 
 @dataclass(frozen=True)

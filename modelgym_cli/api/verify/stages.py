@@ -14,6 +14,7 @@ from modelgym_cli.settings.budget import Budget
 from modelgym_cli.tensors.feeds import Feed
 
 _AGAINST_THE_SOURCE = (StageName.GRAPH, StageName.ENGINE, StageName.ONNX)
+_OF_PACKING = (StageName.NEIGHBOURS, StageName.COMPANY)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -105,12 +106,14 @@ class _Judge:
             return self._export_limit
         if stage == StageName.GRAPH:
             return self._tolerances.ceiling
-        if stage == StageName.PADDING:
+        if stage in (StageName.PADDING, StageName.NEIGHBOURS):
             # Masked values add exactly nothing, so only the engine's run-to-run variation can move the result.
-            variation = self._stages[StageName.REPEATS].worst_error(output) or 0
-            return max(PADDING_LIMIT, PADDING_ALLOWANCE * variation)
+            repeats = self._stages.get(StageName.REPEATS)
+            variation = repeats.worst_error(output) if repeats else None
+            return max(PADDING_LIMIT, PADDING_ALLOWANCE * (variation or 0))
         engine_limit = min(self._tolerances.ceiling, self._explained_error(output))
-        if stage in (StageName.ENGINE, StageName.ONNX):
+        # In other company a text meets another profile's kernels, whose rounding is all their own.
+        if stage in (StageName.ENGINE, StageName.ONNX, StageName.COMPANY):
             return engine_limit
         return engine_limit * SHARE_AGAINST_ITSELF
 
@@ -128,6 +131,8 @@ class _Judge:
             return Blame.EXPORT
         if stage.name == StageName.GRAPH:
             return Blame.PRECISION
+        if stage.name in _OF_PACKING:
+            return Blame.PACKING
         if stage.name not in _AGAINST_THE_SOURCE:
             return Blame.ENGINE
         if all(self._is_explained(stage, output) for output in result.outputs if not output.passed):

@@ -81,6 +81,11 @@ class Context:
             poison: Fill the output buffers with NaN first.
             borrowed: The address of each tensor that lies in the caller's GPU memory.
         """
+        self.start(feed, poison, borrowed)
+        return self.finish()
+
+    def start(self, feed: Feed, poison: bool = False, borrowed: Mapping[str, int] | None = None) -> None:
+        """Queue a run without waiting for it. Until `finish`, the GPU owns the buffers and the context is not used."""
         borrowed = borrowed or {}
         is_repeat = borrowed == self._borrowed
         if not is_repeat:
@@ -98,7 +103,11 @@ class Context:
             self._enqueue()
         else:
             self._device.launch(self.graph)
+
+    def finish(self) -> Feed:
+        """Wait for the run that `start` queued, then return copies of the outputs that are not borrowed."""
         self._device.synchronize()
+        borrowed = self._borrowed or {}
         return {spec.name: self._result(spec) for spec in self._outputs if spec.name not in borrowed}
 
     def _poison_outputs(self) -> None:

@@ -19,6 +19,7 @@ from modelgym_cli.formats.manifest import Manifest
 from modelgym_cli.settings.engine import EngineOptions
 from modelgym_cli.settings.shapes import Shape, shape_text
 from modelgym_cli.tensors.feeds import Feed, conform, profile_shapes
+from modelgym_cli.tensors.packing import Packing, is_packed
 from modelgym_cli.tensors.profiles import best_profile
 from modelgym_cli.tensors.signature import TensorSpec
 from modelgym_cli.trt.cuda import Device
@@ -28,6 +29,7 @@ from modelgym_cli.trt.runtime.context import Context
 from modelgym_cli.trt.runtime.context_pool import ContextPool
 from modelgym_cli.trt.runtime.dlpack import Borrowed, DeviceTensor, borrow, is_on_gpu
 from modelgym_cli.trt.runtime.kernel_cache import cache_folder
+from modelgym_cli.trt.runtime.packed import PackedPipeline
 from modelgym_cli.trt.runtime.plan import (
     load_failure,
     maker_of,
@@ -71,6 +73,8 @@ class Engine:
         outputs: The name, type and shape of each output.
         profiles: The ranges of input shapes that it was built for.
         prefix: The JSON in front of the plan in a file from Ultralytics, or None.
+        packing: The `row_length` and `ladder` of an engine that was built with `--pack`, or None. Such an engine
+            takes any number of texts, and `inputs`, `outputs` and `profiles` are those of the padded source.
     """
 
     def __init__(
@@ -135,6 +139,14 @@ class Engine:
             )
             if self._sdk.compiles_at_load:
                 self._pool.open_runtime_cache(cache_folder(runtime_cache), plan)
+        self._packed: PackedPipeline | None = None
+        self.packing: Packing | None = None
+        if is_packed(self.inputs):
+            self._packed = PackedPipeline(
+                pool=self._pool, device=self._device, inputs=self.inputs, outputs=self.outputs, profiles=self.profiles
+            )
+            self.packing = packing = self._packed.packing
+            self.inputs, self.outputs, self.profiles = packing.inputs, packing.outputs, packing.profiles
 
     def run(self, inputs: Mapping[str, Any], *, poison_outputs: bool = False) -> Feed:
         """Run on the narrowest profile that fits, and return the outputs by name. They are the caller's to keep.
@@ -145,6 +157,8 @@ class Engine:
         """
         feed = conform(inputs, self.inputs)
         with self._exclusive():
+            if self._packed:
+                return self._packed.run(feed, poison_outputs)
             return self._context_for(feed).run(feed, poison_outputs)
 
     def run_ragged(self, inputs: Mapping[str, Any], *, mask: str | None = None) -> Feed:
@@ -157,6 +171,9 @@ class Engine:
             inputs: An array for each input, by name, padded on the right.
             mask: The input that marks real tokens with 1. By default it is the one with 'mask' in its name.
         """
+        if self.packing:
+            find_mask(self.inputs, mask or self.packing.mask)
+            return self.run(inputs)
         mask = find_mask(self.inputs, mask).name
         any_size = [replace(spec, shape=(None,) * len(spec.axes)) for spec in self.inputs]
         feed = conform(inputs, any_size)
@@ -176,6 +193,11 @@ class Engine:
             inputs: A contiguous DLPack tensor or a NumPy array for each input, by name.
             outputs: GPU tensors to write into, by name. The other outputs are allocated.
         """
+        if self.packing:
+            raise InputError(
+                "A packed engine packs its texts on the host, so it cannot run on tensors that are on the GPU.",
+                "Use run() with NumPy arrays, or build without --pack.",
+            )
         results = dict(outputs or {})
         _check_output_names(results, self.outputs)
         borrowed = {name: borrow(name, tensor, self._device) for name, tensor in inputs.items() if is_on_gpu(tensor)}
@@ -204,6 +226,8 @@ class Engine:
         """
         feed = conform(inputs, self.inputs)
         with self._exclusive():
+            if self._packed:
+                return self._packed.gpu_times(feed, runs)
             context = self._context_for(feed)
             context.run(feed)
             return context.time(runs)
@@ -216,6 +240,9 @@ class Engine:
             runs: How many runs to take the median of.
         """
         feed = conform(inputs, self.inputs)
+        if self._packed:
+            with self._exclusive():
+                return self._packed.layer_times(feed, runs)
         shapes = profile_shapes(feed, self.inputs)
         with self._exclusive(), closing(self._pool.create(best_profile(self.profiles, shapes))) as context:
             context.set_shapes(feed, shapes)

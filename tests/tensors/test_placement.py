@@ -1,0 +1,31 @@
+import numpy as np
+import pytest
+
+from modelgym_cli.tensors.placement import RunSize, place, rounded_up
+
+
+def test_texts_of_usual_lengths_fill_their_rows_and_never_overlap():
+    lengths = np.random.default_rng(0).lognormal(3.22, 0.6, 512).round().clip(1, 128).astype(int)
+    runs = list(place(lengths, 128, RunSize(rows=32, texts=512)))
+    assert sorted(np.concatenate([run.texts for run in runs])) == list(range(512))
+    for run in runs:
+        ends = run.starts + lengths[run.texts]
+        assert (ends[:-1] <= run.starts[1:]).all()
+        assert (run.starts // 128 == (ends - 1) // 128).all()
+        assert ends[-1] <= run.rows * 128 <= 32 * 128
+    assert lengths.sum() / (128 * sum(run.rows for run in runs)) >= 0.97
+
+
+def test_a_run_ends_when_it_has_its_most_texts():
+    runs = place(np.ones(20, int), 32, RunSize(rows=2, texts=8))
+    assert [(run.rows, len(run.texts)) for run in runs] == [(1, 8), (1, 8), (1, 4)]
+
+
+@pytest.mark.parametrize(
+    ("needed", "expected"),
+    [((1, 1), (1, 1)), ((2, 5), (3, 8)), ((3, 9), (3, 12)), ((1, 5), (3, 8)), ((4, 5), (4, 8)), ((5, 17), (6, 24))],
+)
+def test_a_size_goes_up_to_the_first_step_with_room_for_its_rows_and_its_texts(needed, expected):
+    ladder = [RunSize(rows=1, texts=4), RunSize(rows=3, texts=12)]
+    size = rounded_up(RunSize(rows=needed[0], texts=needed[1]), ladder, RunSize(rows=6, texts=24))
+    assert (size.rows, size.texts) == expected
