@@ -53,6 +53,32 @@ class _RequiredKeys(TypedDict):
     settings: _SettingsKeys
 
 
+@dataclass(frozen=True, kw_only=True)
+class PackingRecord:
+    """How a packed engine's plan differs from the model that the rest of its manifest describes."""
+
+    row_length: int
+    """The tokens in a row."""
+    max_rows: int
+    """The most rows in one run."""
+    ladder: tuple[int, ...]
+    """The row counts that have a profile of their own."""
+    inputs: tuple[TensorSpec, ...]
+    """The plan's own inputs."""
+    outputs: tuple[TensorSpec, ...]
+    """The plan's own outputs."""
+
+    def to_json(self) -> dict[str, Any]:
+        """Return the record as a manifest holds it."""
+        return {
+            "row_length": self.row_length,
+            "max_rows": self.max_rows,
+            "ladder": list(self.ladder),
+            "inputs": [spec.to_json() for spec in self.inputs],
+            "outputs": [spec.to_json() for spec in self.outputs],
+        }
+
+
 @dataclass(frozen=True)
 class Manifest:
     """What an engine is, and how it was made."""
@@ -85,6 +111,8 @@ class Manifest:
     """The release that built the engine."""
     fingerprint: str | None = None
     """A hash that is equal for two builds from the same inputs. None if those cannot be hashed."""
+    packing: PackingRecord | None = None
+    """Set for an engine that was built with `--pack`."""
 
     @property
     def precision_name(self) -> str:
@@ -120,6 +148,7 @@ class Manifest:
             "precision": self.precision.to_json(),
             "measurements": self.measurements.to_json(),
             "forms": asdict(self.forms),
+            **({"packing": self.packing.to_json()} if self.packing else {}),
         }
 
     @classmethod

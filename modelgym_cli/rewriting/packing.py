@@ -1,7 +1,7 @@
 """Decides whether a model and its settings allow `--pack`, packs the graph, and checks it against the source."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -175,11 +175,11 @@ def _check(padded: _PaddedModel, packed: PackedRunner, length: int) -> None:
         for name in names:
             is_per_token = any(spec.name == name and spec.axes[1:2] == ("sequence",) for spec in packed.outputs)
             wanted = without_padding(expected[name], feed[padded.mask]) if is_per_token else expected[name]
-            _compare(name, wanted, actual, lengths)
+            _compare(name, wanted, actual[name], lengths)
 
 
-def _compare(name: str, expected: Array, actual: Mapping[str, Array], lengths: Sequence[int]) -> None:
-    wanted, got = (array.reshape(len(lengths), -1).astype(np.float64) for array in (expected, actual[name]))
+def _compare(name: str, expected: Array, actual: Array, lengths: Sequence[int]) -> None:
+    wanted, got = (array.reshape(len(lengths), -1).astype(np.float64) for array in (expected, actual))
     errors, sizes = np.linalg.norm(got - wanted, axis=1), np.linalg.norm(wanted, axis=1)
     # A lone score may lie near 0 by chance, where its relative error says nothing.
     scales = np.maximum(sizes, 1 if wanted.shape[1] == 1 else np.finfo(np.float32).tiny)

@@ -9,6 +9,7 @@ import onnx_ir as ir
 from modelgym_cli.formats.manifest import Manifest
 from modelgym_cli.formats.rewrite_report import Measurements, PrecisionReport, SdkCapabilities
 from modelgym_cli.graph.source import Source
+from modelgym_cli.rewriting.packing import pack, refuse_unpackable_settings
 from modelgym_cli.rewriting.pipeline import rewrite
 from modelgym_cli.settings.precision import PrecisionSettings
 from modelgym_cli.tensors.profiles import Profile
@@ -34,6 +35,8 @@ class Recipe:
     """What the target SDK runs correctly. A manifest and `rewrite` call this `forms`."""
     measurements: Measurements | None = None
     """What an earlier rewrite took from its table and data. With these, neither is read again."""
+    row_length: int | None = None
+    """The tokens in a row, if the graph is to be packed."""
 
     @classmethod
     def from_manifest(cls, manifest: Manifest, profile: Profile) -> Self:
@@ -43,6 +46,7 @@ class Recipe:
             profile=profile,
             capabilities=manifest.forms,
             measurements=manifest.measurements,
+            row_length=manifest.packing.row_length if manifest.packing else None,
         )
 
     def keeping_fp32(self, globs: Sequence[str]) -> Self:
@@ -51,8 +55,13 @@ class Recipe:
 
     def apply(self, source: Source) -> RewrittenGraph:
         """Rewrite a clone of the source, which itself stays as it is."""
-        clone = source.clone()
+        if self.row_length is None:
+            clone, profile = source.clone(), self.profile
+        else:
+            refuse_unpackable_settings(self.settings)
+            # The profile is of the padded inputs, and only calibration has a use for one.
+            clone, profile = pack(source, self.row_length), None
         report, measurements = rewrite(
-            clone, self.settings, profile=self.profile, forms=self.capabilities, measured=self.measurements
+            clone, self.settings, profile=profile, forms=self.capabilities, measured=self.measurements
         )
         return RewrittenGraph(model=clone.model, report=report, measurements=measurements)

@@ -38,6 +38,8 @@ def fingerprint_of(spec: BuildSpec, source: Source, source_hash: str) -> str | N
         "profiles": [profile_to_json(profile) for profile in resolve_profiles(source.signature, spec.shapes)],
         "machine": [__version__, str(load_sdk(spec.sdk)), str(gpu) if gpu else None],
     }
+    if spec.shapes.pack:
+        facts["pack"] = [True]
     # The settings count by their repr, so renaming or adding a field makes every existing engine look out of date.
     return hashlib.sha256(json.dumps(facts, default=repr, sort_keys=True).encode()).hexdigest()
 

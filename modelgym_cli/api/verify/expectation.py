@@ -12,9 +12,12 @@ from modelgym_cli.formats.rewrite_report import PrecisionReport, SdkCapabilities
 from modelgym_cli.graph.precision.summary import source_precision
 from modelgym_cli.graph.source import Source
 from modelgym_cli.metrics.tolerances import Tolerances, tolerances_for
+from modelgym_cli.rewriting.packing import row_length
 from modelgym_cli.rewriting.recipe import Recipe
 from modelgym_cli.settings.precision import Precision, PrecisionSettings
+from modelgym_cli.tensors.packing import PackedRunner
 from modelgym_cli.tensors.profiles import Profile
+from modelgym_cli.tensors.runner import Runner
 from modelgym_cli.trt.sdk import load_sdk
 
 
@@ -24,7 +27,7 @@ class Expectation:
 
     precision: str
     tolerances: Tolerances
-    simulation: CpuModel | None = None
+    simulation: Runner | None = None
     """The rewritten graph with its rounding simulated, which shows what the precision costs this model."""
     recipe: Recipe | None = None
     """Set if the simulation is of the very graph that the engine came from, and not only of a similar one."""
@@ -34,6 +37,8 @@ class Expectation:
     """Whether mgym chose the types, so that its precision flags can change them."""
     used_data: bool = False
     used_table: bool = False
+    is_packed: bool = False
+    """Whether texts share rows, so that nothing is computed under the padding."""
     is_stale: bool = False
     """Whether the engine was built from another file, or from a graph that mgym would no longer make."""
     notes: tuple[str, ...] = ()
@@ -62,14 +67,24 @@ def expectation_for(
                 "The precision flags do not apply to a second ONNX file.", "Drop them: it has its own types."
             )
         return _from_similar_graph(source, profile, under_test.onnx_precision, tf32=False)
+    is_packed = manifest.packing is not None if manifest else request.shapes.pack
+    if request.shapes.pack and not is_packed:
+        raise InputError("--pack was given, but the engine is not packed.", "Drop --pack, or build the engine with it.")
+    if is_packed and request.locate:
+        raise InputError(
+            "--locate does not work on a packed model, whose tensors do not line up with the source's.",
+            "Build and verify it without --pack, which has the same layers.",
+        )
     if manifest:
         return _from_manifest(source, profile, manifest, request.precision, runs_engine=under_test is not None)
 
     settings = request.precision or PrecisionSettings()
     if under_test is None or settings.has_ranges:
         capabilities = _installed_capabilities(request.engine_options.sdk)
-        return _from_recipe(source, Recipe(settings=settings, profile=profile, capabilities=capabilities))
-    expectation = _from_similar_graph(source, profile, settings.precision, settings.tf32)
+        length = row_length(source.signature, profile) if is_packed else None
+        recipe = Recipe(settings=settings, profile=profile, capabilities=capabilities, row_length=length)
+        return _from_recipe(source, recipe)
+    expectation = replace(_from_similar_graph(source, profile, settings.precision, settings.tf32), is_packed=is_packed)
     if request.precision:
         return expectation
     return expectation.with_note("The engine has no manifest, so it is held to fp16's limits. --precision sets others.")
@@ -103,6 +118,7 @@ def _from_manifest(
         expectation = replace(expectation.with_note(f"The engine is stale: {staleness}."), is_stale=True)
     return replace(
         expectation,
+        is_packed=manifest.packing is not None,
         used_data=bool(manifest.settings.get("calib_data")),
         used_table=bool(manifest.settings.get("calib_table")),
     )
@@ -119,10 +135,12 @@ def _staleness(source: Source, manifest: Manifest, expectation: Expectation, is_
 
 def _from_recipe(source: Source, recipe: Recipe) -> Expectation:
     graph = recipe.apply(source)
+    simulation = CpuModel.rounded(graph.model)
     return Expectation(
         precision=graph.report.effective,
         tolerances=tolerances_for(graph.report.effective, recipe.settings.tf32),
-        simulation=CpuModel.rounded(graph.model),
+        simulation=PackedRunner(simulation) if recipe.row_length else simulation,
+        is_packed=recipe.row_length is not None,
         recipe=replace(recipe, measurements=graph.measurements),
         report=graph.report,
         was_converted=source_precision(source.model) is None,

@@ -17,14 +17,12 @@ Probe = Callable[[Sequence[int], Sequence[ir.Value]], dict[ir.Value, Array]]
 _FEW_TEXTS = (5, 3)
 MORE_TEXTS = (7, 4, 1)
 SHORTEST_ROW = max(MORE_TEXTS)
+UNPACKED_HINT = "Build it without --pack. Engine.run_ragged still saves most of the padding."
 
 
 def cannot_pack(node: ir.Node, reason: str) -> InputError:
     """Return the error for a node that stands in the way of packing. `reason` follows the node's name."""
-    return InputError(
-        f"The model cannot be packed: '{node.name}' ({node.op_type}) {reason}.",
-        "Build it without --pack. Engine.run_ragged still saves most of the padding.",
-    )
+    return InputError(f"The model cannot be packed: '{node.name}' ({node.op_type}) {reason}.", UNPACKED_HINT)
 
 
 @dataclass(frozen=True, kw_only=True)

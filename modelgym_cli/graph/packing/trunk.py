@@ -4,7 +4,7 @@ The trunk is the nodes that work on each token alone, and attention. Its rows ma
 where a text's tokens are pooled or picked, and needs one text to a row.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import onnx_ir as ir
@@ -43,7 +43,7 @@ def split_encoder(graph: ir.Graph, survey: Survey) -> Split:
     """Return the trunk and the head, or raise an error that names the first node which fits neither."""
     attention = find_attention(graph)
     softmaxes = {block.softmax for block in attention}
-    mixers = [node for node in graph if _weighs_values(node, survey)]
+    mixers = [node for softmax in softmaxes for node in _weighing_values(softmax.outputs[0], survey)]
     encoder = ancestors([*softmaxes, *mixers])
     trunk, poolings = [], []
     in_head: set[ir.Value] = set()
@@ -108,11 +108,14 @@ def _check_pooling(node: ir.Node, survey: Survey, *, is_in_encoder: bool, is_mas
         raise cannot_pack(node, "reads across tokens without the mask, so its result depends on the padding")
 
 
-def _weighs_values(node: ir.Node, survey: Survey) -> bool:
-    """Return whether the node is attention's second product, of the probabilities and the values."""
-    if op_of(node) != "MatMul" or not survey.content.issuperset(node.inputs):
-        return False
-    return survey.axes(inputs_of(node)[0])[-2:] == (TOKENS, TOKENS)
+def _weighing_values(probabilities: ir.Value, survey: Survey) -> Iterator[ir.Node]:
+    """Yield attention's second product, which takes these probabilities and the values."""
+    for node, index in probabilities.uses():
+        if op_of(node) == "MatMul":
+            if index == 0 and survey.axes(probabilities)[-2:] == (TOKENS, TOKENS):
+                yield node
+        elif survey.token_axes(node.outputs[0]) == 2:
+            yield from _weighing_values(node.outputs[0], survey)
 
 
 def _keeps_tokens_apart(node: ir.Node, survey: Survey) -> bool:
