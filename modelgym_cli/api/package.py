@@ -16,6 +16,7 @@ from modelgym_cli.files.inputs import StrPath, sha256_of
 from modelgym_cli.files.outputs import atomic_write, check_outputs, folder_lock, write_error
 from modelgym_cli.formats.manifest import Manifest, as_text
 from modelgym_cli.formats.triton_config import TritonConfig, triton_config
+from modelgym_cli.tensors.packing import POSITIONS
 from modelgym_cli.trt.runtime.plan import maker_of, read_plan
 
 _log = logging.getLogger(__name__)
@@ -61,6 +62,12 @@ def package(engine: StrPath, triton: StrPath, *, name: str | None = None, config
     if config is not None and config.lower() not in _CONFIG_CHOICES:
         raise InputError(f"--config is '{config}'.", choices_hint(config, _CONFIG_CHOICES, "The choices are"))
     plan, _ = read_plan(path)
+    # The plan holds its inputs' names, so this needs neither a manifest nor a GPU.
+    if POSITIONS.encode() in plan:
+        raise InputError(
+            f"{path} is a packed engine, and Triton would not pack the texts that it is sent.",
+            "Build it without --pack for Triton, or serve it with modelgym_cli.Engine.",
+        )
     info = describe_engine(path)
     new_config = triton_config(name, info.inputs, info.outputs, info.profiles)
     folder = Path(triton, name)

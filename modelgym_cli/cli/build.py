@@ -120,6 +120,10 @@ def _render(result: "BuildResult", verbose: bool) -> Iterator[RenderableType]:
     yield views.headline(outcome, f"{result.engine} ({manifest.precision_used}, {size})")
     yield from views.tensors(manifest.inputs, manifest.outputs)
     yield from views.profiles(manifest.profiles)
+    if packing := manifest.packing:
+        exact = f", with exact profiles for {', '.join(map(str, packing.ladder))}" if packing.ladder else ""
+        yield ""
+        yield f"Packed: up to {packing.max_rows} rows of {packing.row_length} tokens in a run{exact}."
     yield from views.precision(manifest.precision, verbose)
     if result.verification is not None:
         yield ""

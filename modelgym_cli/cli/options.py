@@ -296,6 +296,9 @@ def shape_options(
             help="One more profile for exactly this shape. Repeatable.",
         ),
     ] = None,
+    pack: Annotated[
+        bool, option(_SHAPES, "--pack", help="Put several texts in each row, so that padding costs nothing.")
+    ] = False,
 ) -> ShapeSettings:
     """Collect the flags that say which shapes an engine takes."""
     if batch_size is not None:
@@ -314,6 +317,7 @@ def shape_options(
         seq_len=seq_len,
         dims=parse_dims(dim or ()),
         profiles=ranged + exact,
+        pack=pack,
         pins=tuple(parse_pin(text) for text in pin or ()),
     )
 

@@ -1,6 +1,5 @@
 """Decides whether a model and its settings allow `--pack`, packs the graph, and checks it against the source."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -22,9 +21,8 @@ from modelgym_cli.graph.repair.attention_operator import write_out_attention
 from modelgym_cli.graph.repair.normalize import normalize
 from modelgym_cli.graph.source import Source
 from modelgym_cli.settings.precision import PrecisionSettings
-from modelgym_cli.settings.shapes import ShapeProfile
 from modelgym_cli.tensors.feeds import Array, Feed, cast_feed
-from modelgym_cli.tensors.packing import TOKENS, PackedRunner, is_packed
+from modelgym_cli.tensors.packing import PackedRunner, is_packed
 from modelgym_cli.tensors.padding import without_padding
 from modelgym_cli.tensors.profiles import Profile
 from modelgym_cli.tensors.signature import Signature, TensorSpec
@@ -32,11 +30,6 @@ from modelgym_cli.tensors.signature import Signature, TensorSpec
 # The two fp32 graphs differ only in the order of their sums. This is a text's relative L2 error.
 _CHECK_LIMIT = 1e-4
 _SEGMENT_TYPES = ("int32", "int64", "float32")
-# The ladder's row counts, as shares of the largest. Each costs build time, so there are few.
-_LADDER = (1 / 8, 1 / 4, 3 / 8, 1 / 2, 3 / 4, 1)
-# How many texts a row usually holds, and how short their mean length may be before they leave rows unfilled.
-_USUAL_TEXTS_IN_A_ROW = 4
-_SHORTEST_MEAN_LENGTH = 8
 
 
 def row_length(signature: Signature, profile: Profile) -> int:
@@ -74,46 +67,6 @@ def pack(source: Source, length: int) -> Source:
     return replace(source, model=model, signature=read_signature(model))
 
 
-def text_profile(general: Profile) -> Profile:
-    """Return the padded shapes that a packed engine is checked and timed on. Its batches count texts, not rows."""
-    return {
-        name: replace(bounds, min=(1, bounds.min[1]), max=(bounds.max[0] * _USUAL_TEXTS_IN_A_ROW, bounds.max[1]))
-        for name, bounds in general.items()
-    }
-
-
-def ladder_of(profiles: Sequence[Profile]) -> tuple[int, ...]:
-    """Return the row counts that get a profile of their own: the pinned batch sizes, or else a few up to the largest."""
-    general, *pinned = (next(iter(profile.values())) for profile in profiles)
-    most, length = general.max
-    for pin in pinned:
-        if pin.max[0] > most or pin.max[1] != length:
-            raise InputError(
-                f"With --pack, a pin is a number of full rows, and {pin.max[0]} by {pin.max[1]} tokens is not "
-                f"up to {most} by {length}.",
-                "Pin only the batch, up to --max-batch. Or drop --pin, since a packed engine has a ladder of its own.",
-            )
-    rows = {pin.max[0] for pin in pinned} or {1, *(math.ceil(most * share) for share in _LADDER)}
-    return tuple(sorted(rows)) if most > 1 else ()
-
-
-def row_profiles(inputs: Sequence[TensorSpec], general: Profile, ladder: Sequence[int]) -> list[Profile]:
-    """Return the profiles of a packed plan with these inputs: any number of rows, and then each of the ladder's."""
-    bounds = next(iter(general.values()))
-    most, length = bounds.max
-    ranges = [(1, bounds.opt[0], most), *((rows, rows, rows) for rows in ladder)]
-    return [{spec.name: _bounds(spec, rows, length) for spec in inputs} for rows in ranges]
-
-
-def _bounds(spec: TensorSpec, rows: tuple[int, int, int], length: int) -> ShapeProfile:
-    width = spec.axes[1]
-    assert isinstance(width, int)
-    if spec.name == TOKENS:
-        most = max(1, length // _SHORTEST_MEAN_LENGTH)
-        rows = (1, rows[1] * min(_USUAL_TEXTS_IN_A_ROW, most), rows[2] * most)
-    return ShapeProfile(spec.name, *((count, width) for count in rows))
-
-
 def _padding_mask(signature: Signature) -> TensorSpec:
     """Return the mask of a model whose inputs are all `[texts, tokens]`, and refuse any other model."""
     if is_packed(signature.inputs):
@@ -146,7 +99,9 @@ class _PaddedModel:
         # Packing renames some tensors while this is still in use.
         self._names = {value: value.name or "" for node in model.graph for value in node.outputs}
         exposed = clone_model(model)
-        inner = [value for node in exposed.graph for value in node.outputs if value.name and not value.is_graph_output()]
+        inner = [
+            value for node in exposed.graph for value in node.outputs if value.name and not value.is_graph_output()
+        ]
         exposed.graph.outputs.extend(inner)
         with temporary_onnx_file(exposed) as path:
             self.session = CpuSession(path)

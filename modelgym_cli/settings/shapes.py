@@ -110,6 +110,8 @@ class ShapeSettings:
     """The whole shapes of single inputs."""
     pins: tuple[Mapping[str, int], ...] = ()
     """Each adds a profile for exactly these axis sizes."""
+    pack: bool = False
+    """Whether several texts share a row of `seq_len` tokens. The batch sizes then count rows."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "profiles", tuple(self.profiles))
@@ -130,7 +132,7 @@ class ShapeSettings:
 
     def to_flags(self) -> list[str]:
         """Return the flags that give these settings."""
-        flags = flags_for(self._sizes())
+        flags = flags_for({**self._sizes(), "pack": self.pack})
         flags += [f"--dim={name}={sizes}" for name, sizes in self.dims.items()]
         for profile in self.profiles:
             bounds = {"min": profile.min, "opt": profile.opt, "max": profile.max}

@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from modelgym_cli.api.build.packed import PackedBuild
 from modelgym_cli.api.build.weakly_typed import prepare_weakly_typed
 from modelgym_cli.api.compile import compile_model
 from modelgym_cli.errors import listing
@@ -35,6 +36,9 @@ def build_plan(
         precision = replace(precision, optimize=False)
     # The first profile is the general one. Samples are fitted to it, and not to a pinned shape.
     recipe = Recipe(settings=precision, profile=profiles[0], capabilities=sdk.capabilities)
+    packing = PackedBuild.of(spec, source.signature, profiles) if spec.shapes.pack else None
+    if packing:
+        recipe = replace(recipe, row_length=packing.row_length)
 
     # The compiler is opened first, so that a setting which it refuses costs no calibration.
     with Compiler(sdk, spec.builder, tf32=precision.tf32, device=spec.device, logger=logger) as compiler:
@@ -49,6 +53,8 @@ def build_plan(
         if save_onnx:
             save_model(graph.model, save_onnx)
         signature = read_signature(graph.model)
+        if packing:
+            profiles = packing.plan_profiles(signature)
         _log.info("Building with %s: %s", sdk, _settings_text(graph.report.effective, compiler.effective))
         _log_tensors(signature, profiles)
         _warn_of_known_sdk_bugs(compiler, graph)
@@ -68,7 +74,7 @@ def build_plan(
         forms=sdk.capabilities,
         meta=spec.meta,
     )
-    return plan, manifest
+    return plan, packing.as_padded(manifest) if packing else manifest
 
 
 def _warn_of_known_sdk_bugs(compiler: Compiler, graph: RewrittenGraph) -> None:

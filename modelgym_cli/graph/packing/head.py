@@ -94,7 +94,9 @@ class HeadCopier:
         # The copy takes the node's name, which --keep-fp32 may refer to.
         name, node.name = node.name, self._editor.fresh(f"{node.name}.rows")
         attributes = list(node.attributes.values())
-        self._editor.model.graph.append(ir.Node(node.domain, node.op_type, inputs, attributes, outputs=outputs, name=name))
+        self._editor.model.graph.append(
+            ir.Node(node.domain, node.op_type, inputs, attributes, outputs=outputs, name=name)
+        )
         self._copies.update(zip(node.outputs, outputs, strict=True))
 
     def _rank(self, value: ir.Value | None) -> int:

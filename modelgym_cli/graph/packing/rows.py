@@ -120,7 +120,9 @@ class _Rewriter:
         # What depends only on the distance between two tokens is the same wherever in the row their text lies.
         if not _is_close(full[..., 1:, 1:], full[..., :-1, :-1]):
             return None
-        if not all(_is_close(row[..., :n, :n], full[0, ..., :n, :n]) for row, n in zip(sample, MORE_TEXTS, strict=True)):
+        if not all(
+            _is_close(row[..., :n, :n], full[0, ..., :n, :n]) for row, n in zip(sample, MORE_TEXTS, strict=True)
+        ):
             return None
         # This is what the last token of a padded text has for the padding next to it.
         fillers = sample[1][..., MORE_TEXTS[1] - 1, MORE_TEXTS[1]]
