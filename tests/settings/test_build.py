@@ -41,6 +41,7 @@ FULL_SPECS = [
             dims={"height": (224, 384, 512), "past_length": 0},
             profiles=(ShapeProfile("input:0", (1, 3), (2, 3), (4, 3)), ShapeProfile("scale", (), (), ())),
             pins=({"batch": 4, "sequence": 32}, {"batch": 2}),
+            pack=True,
         ),
         builder=BuilderSettings(
             workspace_gb=0.1,
@@ -135,6 +136,7 @@ def shapes(draw):
         dims=draw(st.dictionaries(texts, ranges | sizes, max_size=2)),
         profiles=draw(st.lists(profiles(), max_size=2)),
         pins=draw(st.lists(st.dictionaries(texts, sizes, max_size=2), max_size=2)),
+        pack=draw(st.booleans()),
     )
 
 
