@@ -42,7 +42,8 @@ def row_length(signature: Signature, profile: Profile) -> int:
 
 def refuse_unpackable_settings(settings: PrecisionSettings) -> None:
     """Refuse the settings that measure the graph on samples, since those are padded."""
-    if settings.has_ranges or (settings.precision.is_quantized and not settings.weights_only):
+    is_calibrated = settings.calib_data is not None or settings.calib_table is not None
+    if is_calibrated or (settings.precision.is_quantized and not settings.weights_only):
         raise InputError(
             "--pack does not work with calibration: --calib-data, --calib-table, or 8-bit activations.",
             "Build it in 16 bits without those flags, or drop --pack.",

@@ -32,6 +32,7 @@ TESTS = [
     "tests/graph/speed/test_tanh_forms.py::test_an_engine_is_right_at_every_fp16_value",
     "tests/graph/speed/test_tanh_forms.py::test_a_transformer_with_it_passes_verify",
     "tests/settings/test_builder.py",
+    "tests/api/test_packed_build.py::test_a_packed_engine_passes_verify",
     "tests/api/verify/test_advice.py::test_a_stale_engine_that_fails_is_to_be_built_again",
     "tests/api/bench/test_backends.py",
     "tests/api/inspect/test_engines.py",

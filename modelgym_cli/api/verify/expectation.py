@@ -15,7 +15,7 @@ from modelgym_cli.metrics.tolerances import Tolerances, tolerances_for
 from modelgym_cli.rewriting.packing import row_length
 from modelgym_cli.rewriting.recipe import Recipe
 from modelgym_cli.settings.precision import Precision, PrecisionSettings
-from modelgym_cli.tensors.packing import PackedRunner
+from modelgym_cli.tensors.packing import PackedRunner, packing_of
 from modelgym_cli.tensors.profiles import Profile
 from modelgym_cli.tensors.runner import Runner
 from modelgym_cli.trt.sdk import load_sdk
@@ -37,8 +37,6 @@ class Expectation:
     """Whether mgym chose the types, so that its precision flags can change them."""
     used_data: bool = False
     used_table: bool = False
-    is_packed: bool = False
-    """Whether texts share rows, so that nothing is computed under the padding."""
     is_stale: bool = False
     """Whether the engine was built from another file, or from a graph that mgym would no longer make."""
     notes: tuple[str, ...] = ()
@@ -67,14 +65,7 @@ def expectation_for(
                 "The precision flags do not apply to a second ONNX file.", "Drop them: it has its own types."
             )
         return _from_similar_graph(source, profile, under_test.onnx_precision, tf32=False)
-    is_packed = manifest.packing is not None if manifest else request.shapes.pack
-    if request.shapes.pack and not is_packed:
-        raise InputError("--pack was given, but the engine is not packed.", "Drop --pack, or build the engine with it.")
-    if is_packed and request.locate:
-        raise InputError(
-            "--locate does not work on a packed model, whose tensors do not line up with the source's.",
-            "Build and verify it without --pack, which has the same layers.",
-        )
+    is_packed = _is_packed(request, under_test, manifest)
     if manifest:
         return _from_manifest(source, profile, manifest, request.precision, runs_engine=under_test is not None)
 
@@ -84,10 +75,26 @@ def expectation_for(
         length = row_length(source.signature, profile) if is_packed else None
         recipe = Recipe(settings=settings, profile=profile, capabilities=capabilities, row_length=length)
         return _from_recipe(source, recipe)
-    expectation = replace(_from_similar_graph(source, profile, settings.precision, settings.tf32), is_packed=is_packed)
+    expectation = _from_similar_graph(source, profile, settings.precision, settings.tf32)
     if request.precision:
         return expectation
     return expectation.with_note("The engine has no manifest, so it is held to fp16's limits. --precision sets others.")
+
+
+def _is_packed(request: VerifyRequest, under_test: ModelUnderTest | None, manifest: Manifest | None) -> bool:
+    """Return whether what is checked is packed, and refuse the flags that do not agree with that."""
+    if manifest:
+        is_packed = manifest.packing is not None
+    else:
+        is_packed = packing_of(under_test.runner) is not None if under_test else request.shapes.pack
+    if request.shapes.pack and not is_packed:
+        raise InputError("--pack was given, but the engine is not packed.", "Drop --pack, or build the engine with it.")
+    if is_packed and request.locate:
+        raise InputError(
+            "--locate does not work on a packed model, whose tensors do not line up with the source's.",
+            "Build and verify it without --pack, which has the same layers.",
+        )
+    return is_packed
 
 
 def _from_manifest(
@@ -118,7 +125,6 @@ def _from_manifest(
         expectation = replace(expectation.with_note(f"The engine is stale: {staleness}."), is_stale=True)
     return replace(
         expectation,
-        is_packed=manifest.packing is not None,
         used_data=bool(manifest.settings.get("calib_data")),
         used_table=bool(manifest.settings.get("calib_table")),
     )
@@ -140,7 +146,6 @@ def _from_recipe(source: Source, recipe: Recipe) -> Expectation:
         precision=graph.report.effective,
         tolerances=tolerances_for(graph.report.effective, recipe.settings.tf32),
         simulation=PackedRunner(simulation) if recipe.row_length else simulation,
-        is_packed=recipe.row_length is not None,
         recipe=replace(recipe, measurements=graph.measurements),
         report=graph.report,
         was_converted=source_precision(source.model) is None,
