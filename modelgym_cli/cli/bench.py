@@ -9,7 +9,7 @@ import typer
 from rich.console import RenderableType
 
 from modelgym_cli.cli import views
-from modelgym_cli.cli.options import LoadingOptions, Report, ShapeOptions, TerminalOptions, option
+from modelgym_cli.cli.options import LoadingOptions, ReadingOptions, Report, ShapeOptions, TerminalOptions, option
 from modelgym_cli.errors import InputError
 
 if TYPE_CHECKING:
@@ -33,6 +33,9 @@ def bench(
     batch_sizes: Annotated[
         list[str] | None, option(None, "--batch-sizes", metavar="N,N", help="The batches to time.", default="1,8,32")
     ] = None,
+    data: Annotated[
+        Path | None, option(None, "--data", metavar="PATH", help="Real samples, in place of generated inputs.")
+    ] = None,
     runs: Annotated[int, option(None, "--runs", metavar="N", help="Timed runs for each.", default="200")] = 200,
     layers: Annotated[bool, option(None, "--layers", help="Time each layer of an engine too.")] = False,
     torch_model: Annotated[
@@ -42,6 +45,7 @@ def bench(
     out: Annotated[Path | None, option(None, "--out", metavar="FILE.json", help="Save the results.")] = None,
     report: Report = None,
     shapes: ShapeOptions,
+    reading: ReadingOptions,
     engine_options: LoadingOptions,
     terminal: TerminalOptions,
 ) -> None:
@@ -65,6 +69,8 @@ def bench(
             device=engine_options.device,
             plugins=engine_options.plugins,
             allow_host_code=engine_options.allow_host_code,
+            data=data,
+            data_options=reading,
         )
     terminal.show(result, lambda timed: _render(timed, terminal.verbose))
 

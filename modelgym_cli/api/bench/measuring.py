@@ -16,13 +16,13 @@ _MIN_RUNS = 5
 _MAX_SECONDS = 3.0
 
 
-def end_to_end(run: Callable[[Feed], object], feeds: Sequence[Feed], runs: int) -> Latency:
+def end_to_end(run: Callable[[Feed], object], feeds: Sequence[Feed], runs: int, *, warm_each: bool = False) -> Latency:
     """Time up to `runs` calls of `run` by the wall clock, after a warm-up.
 
-    The feeds take turns, so that no cache can serve the same one twice.
+    The feeds take turns, so that no cache can serve the same one twice. `warm_each` is for feeds whose shapes differ.
     """
     turns = itertools.cycle(feeds)
-    for _ in range(_WARM_UP_RUNS):
+    for _ in range(_WARM_UP_RUNS * (len(feeds) if warm_each else 1)):
         run(next(turns))
     deadline = time.perf_counter() + _WARM_UP_SECONDS
     while time.perf_counter() < deadline:

@@ -102,7 +102,7 @@ class BenchResult:
     model: str
     """The model as it was named to `bench`."""
     sizes: Mapping[str, int]
-    """The size of every dynamic axis but the batch."""
+    """The size of every dynamic axis but the batch. With real samples, it is the largest that was run."""
     machine: Mapping[str, Any]
     """The hardware and the versions."""
     timings: tuple[Timing, ...]

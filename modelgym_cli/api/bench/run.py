@@ -19,6 +19,7 @@ from modelgym_cli.files.inputs import StrPath
 from modelgym_cli.files.outputs import check_outputs
 from modelgym_cli.formats.manifest import manifest_path
 from modelgym_cli.graph.source import Source
+from modelgym_cli.settings.data import DataOptions, DataSource, data_files
 from modelgym_cli.settings.engine import EngineOptions
 from modelgym_cli.settings.shapes import ShapeSettings
 from modelgym_cli.tensors.feeds import cast_feed
@@ -45,6 +46,8 @@ def bench(
     device: int = 0,
     plugins: Sequence[StrPath] = (),
     allow_host_code: bool = False,
+    data: DataSource | None = None,
+    data_options: DataOptions | None = None,
 ) -> BenchResult:
     """Time a model on ONNX Runtime, TensorRT and PyTorch, with the same inputs.
 
@@ -63,6 +66,8 @@ def bench(
         device: The index of the GPU.
         plugins: The plugin libraries that the engines need.
         allow_host_code: Run native code that an engine embeds.
+        data: Real samples, as a path or as an iterable of arrays by input name. The default is generated inputs.
+        data_options: How texts, images and audio in `data` become the model's inputs.
     """
     options = EngineOptions(sdk=sdk, device=device, plugins=tuple(plugins), allow_host_code=allow_host_code)
     source = Source.open(model)
@@ -70,13 +75,16 @@ def bench(
     engine_paths = _find_engines(engines, asked, Path(model).with_suffix(".engine"))
     if runs < 1 or (layers and not engine_paths):
         raise InputError("--runs must be 1 or more, and --layers needs an engine.", "Change or drop the flag.")
-    _check_files(source, engine_paths, [out, report], device)
-    workload = make_workload(source.signature, shapes or ShapeSettings(), engine_paths, list(batch_sizes))
+    _check_files([*source.files, *data_files(data)], engine_paths, [out, report], device)
+    workload = make_workload(
+        source, shapes or ShapeSettings(), engine_paths, list(batch_sizes), data, data_options or DataOptions()
+    )
 
     unopened = _backends(source, asked or {"onnx"}, engine_paths, torch_model, options)
     timings, notes = _time_all(unopened, workload, runs, layers)
+    notes.extend(_caveats(timings, workload))
 
-    result = BenchResult(str(model), workload.sizes, _machine(options), tuple(timings), (*notes, *_caveats(timings)))
+    result = BenchResult(str(model), workload.sizes, _machine(options), tuple(timings), tuple(notes))
     if out:
         result.save(out)
     if report:
@@ -113,9 +121,9 @@ def _find_engines(engines: Iterable[StrPath] | StrPath, asked: Collection[str], 
     return []
 
 
-def _check_files(source: Source, engines: Sequence[Path], outputs: Iterable[StrPath | None], device: int) -> None:
+def _check_files(read: Sequence[Path], engines: Sequence[Path], outputs: Iterable[StrPath | None], device: int) -> None:
     """Fail before anything is timed if an output cannot be written or an engine cannot be run."""
-    inputs = [*source.files, *engines, *map(manifest_path, engines)]
+    inputs = [*read, *engines, *map(manifest_path, engines)]
     check_outputs([Path(output) for output in outputs if output], inputs)
     for engine in engines:
         check_is_plan(engine)
@@ -157,7 +165,9 @@ def _time(backend: Backend, workload: Workload, runs: int, layers: bool) -> list
     with progress.task(f"Timing {backend.kind} ({backend.name})", len(workload.feeds)) as advance:
         for batch, source_feeds in workload.feeds.items():
             feeds = [cast_feed(feed, backend.runner.inputs) for feed in source_feeds]
-            latency = end_to_end(backend.runner.run, feeds, runs)
+            # Real batches differ in shape, and on a GPU each shape is compiled and recorded when it is first met.
+            warm_each = workload.data_note is not None and backend.gpu_times is not None
+            latency = end_to_end(backend.runner.run, feeds, runs, warm_each=warm_each)
             gpu_latency = on_gpu(backend.gpu_times, feeds, latency.runs) if backend.gpu_times else None
             # Timing the layers takes a context of its own, so memory is read first.
             memory = backend.memory()
@@ -167,9 +177,13 @@ def _time(backend: Backend, workload: Workload, runs: int, layers: bool) -> list
     return timings
 
 
-def _caveats(timings: Sequence[Timing]) -> Iterator[str]:
+def _caveats(timings: Sequence[Timing], workload: Workload) -> Iterator[str]:
+    cause = "Something else may be using the machine."
+    if workload.data_note:
+        yield workload.data_note
+        cause = "The batches may differ in size, or something else may be using the machine."
     if noisy := [f"{timing.backend} at batch {timing.batch}" for timing in timings if timing.is_noisy]:
-        yield f"The runs of {listing(noisy)} vary widely. Something else may be using the machine."
+        yield f"The runs of {listing(noisy)} vary widely. {cause}"
     if any(timing.name == "CPUExecutionProvider" for timing in timings):
         yield "ONNX Runtime ran on the CPU. For the GPU, install onnxruntime-gpu in its place."
 

@@ -1,5 +1,6 @@
-"""Decides the shapes that a benchmark runs, and generates their inputs."""
+"""Decides the shapes that a benchmark runs, and generates or reads their inputs."""
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,10 +10,13 @@ import numpy as np
 from modelgym_cli.data.synthetic import generate
 from modelgym_cli.errors import InputError, listing
 from modelgym_cli.formats.manifest import read_manifest
+from modelgym_cli.graph.source import Source
+from modelgym_cli.settings.data import DataOptions, DataSource
 from modelgym_cli.settings.shapes import LARGEST_SIZE, AxisRange, ShapeSettings
 from modelgym_cli.tensors.axes import AxisRole, axis_roles
-from modelgym_cli.tensors.batching import batch_size, shapes_at
-from modelgym_cli.tensors.feeds import Feed
+from modelgym_cli.tensors.batching import ONE_ROW, batch_range, batch_size, shapes_at
+from modelgym_cli.tensors.feeds import Feed, shapes_of
+from modelgym_cli.tensors.padding import concatenate_padded, single_samples
 from modelgym_cli.tensors.profiles import Profile, axis_ranges, resolve_within
 from modelgym_cli.tensors.signature import Signature
 
@@ -28,12 +32,23 @@ class Workload:
     """The size of every dynamic axis but the batch."""
     feeds: dict[int, list[Feed]]
     """The feeds that take turns, by batch size."""
+    data_note: str | None = None
+    """What the real samples were like. None for generated inputs."""
 
 
 def make_workload(
-    signature: Signature, shapes: ShapeSettings, engines: Sequence[Path], batch_sizes: Sequence[int]
+    source: Source,
+    shapes: ShapeSettings,
+    engines: Sequence[Path],
+    batch_sizes: Sequence[int],
+    data: DataSource | None,
+    data_options: DataOptions,
 ) -> Workload:
-    """Generate inputs at each batch size. Other axes take their opt size, within the first engine's profiles."""
+    """Read or generate inputs at each batch size, within the first engine's profiles.
+
+    In generated inputs, the other axes take their opt size.
+    """
+    signature = source.signature
     profile = resolve_within(signature, shapes, _built_profiles(signature, engines))[0]
     ranges = axis_ranges(signature.inputs, profile)
     roles = axis_roles(signature.inputs)
@@ -44,12 +59,52 @@ def make_workload(
         batches = _dynamic_batch_sizes(batch_sizes, ranges[batch_axes[0]]) or [opt_batch]
     else:
         batches = _fixed_batch_sizes(batch_sizes, opt_batch)
+    if data is not None:
+        read = source.reader(data_options, profile).read(data, max(batches) * _FEEDS_PER_BATCH_SIZE)
+        return _from_samples(list(single_samples(read, signature)), signature, profile, batches, list(sizes))
     rng = np.random.default_rng(0)
     feeds = {}
     for batch in batches:
         input_shapes = shapes_at(signature, profile, sizes | dict.fromkeys(batch_axes, batch))
         feeds[batch] = [generate(signature, input_shapes, rng) for _ in range(_FEEDS_PER_BATCH_SIZE)]
     return Workload(sizes=sizes, feeds=feeds)
+
+
+def _from_samples(
+    samples: Sequence[Feed], signature: Signature, profile: Profile, batches: Sequence[int], axes: Sequence[str]
+) -> Workload:
+    """Join the samples into batches in their own order, going round again if there are too few."""
+    if not samples:
+        raise InputError("Every row of the data is all padding.", "Give texts that have tokens.")
+    feeds: dict[int, list[Feed]] = {}
+    if batch_range(signature.inputs) == ONE_ROW:
+        for batch in batches:
+            turns = itertools.cycle(samples)
+            feeds[batch] = [_join(list(itertools.islice(turns, batch)), profile) for _ in range(_FEEDS_PER_BATCH_SIZE)]
+    else:
+        # The model's batches cannot be taken apart, so each of these "samples" is a whole one.
+        for feed in samples[:_FEEDS_PER_BATCH_SIZE]:
+            feeds.setdefault(batch_size(signature, shapes_of(feed)) or 1, []).append(feed)
+    sizes = dict.fromkeys(axes, 0)
+    for feed, spec in itertools.product(itertools.chain(*feeds.values()), signature.inputs):
+        for index, axis in spec.dynamic_axes().items():
+            if axis in sizes:
+                sizes[axis] = max(sizes[axis], feed[spec.name].shape[index])
+    return Workload(sizes=sizes, feeds=feeds, data_note=_describe(samples, signature))
+
+
+def _join(samples: Sequence[Feed], profile: Profile) -> Feed:
+    return {name: concatenate_padded([each[name] for each in samples], profile[name].min[1:]) for name in samples[0]}
+
+
+def _describe(samples: Sequence[Feed], signature: Signature) -> str:
+    if signature.padding_mask is None:
+        return "The inputs were real samples."
+    lengths = np.concatenate([np.count_nonzero(each[signature.padding_mask.name], axis=1) for each in samples])
+    return (
+        f"The inputs were real texts of {lengths.min()} to {lengths.max()} tokens, and {lengths.mean():.1f} on "
+        "average. Each batch was padded to its longest."
+    )
 
 
 def _built_profiles(signature: Signature, engines: Sequence[Path]) -> Sequence[Profile]:

@@ -52,3 +52,15 @@ def test_pytorch_eager_and_compiled(mgym):
     OnnxExporter.from_huggingface(checkpoints.save("bert"), output_path="m.onnx")
     found = mgym("bench", "m.onnx", "--backends", "torch", "--batch-sizes", 2, "--runs", 8, "--json").json
     assert [each["backend"] for each in found["timings"]] == ["torch", "torch-compile"]
+
+
+def test_real_texts_are_timed_at_their_own_lengths(mgym):
+    checkpoints.tokenizer().save("tokenizer.json")
+    Path("d.csv").write_text("a,b\nx,the cat\nx,a dog sat on the mat\nx,cat\n")
+    flags = ["--data=d.csv", "--column=b", "--batch-sizes=1,5", "--runs=5", "--json"]
+    found = mgym("bench", graphs.encoder("m.onnx"), *flags).json
+    assert [each["batch"] for each in found["timings"]] == [1, 5]
+    assert found["sizes"] == {"sequence": 8}
+    assert "real texts of 3 to 8 tokens, and 5.0 on average" in found["notes"][0]
+    assert "also an input" in mgym("bench", "m.onnx", *flags, "--out=d.csv", code=2).stderr
+    assert "missing.txt" in mgym("bench", "m.onnx", "--data=missing.txt", code=2).stderr
