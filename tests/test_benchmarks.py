@@ -8,6 +8,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from modelgym_cli import verify
@@ -84,8 +85,7 @@ def test_scale_large(run_script):
 
 
 def test_speed_exports_and_builds_each_route():
-    speed = importlib.import_module("speed")
-    routes = speed.routes
+    routes = importlib.import_module("speed").routes
     work = Path()
     for kind in ("mgym", "fp16"):
         routes.export(work, "tiny", kind)
@@ -102,7 +102,7 @@ def test_speed():
     command = [sys.executable, BENCHMARKS / "speed.py", "work", "tiny", "--patience", "400"]
     result = subprocess.run(command, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
-    rows = [line.strip("| ").split(" | ") for line in result.stdout.splitlines() if line.startswith("| tiny")]
+    rows = [line.strip("| ").split(" | ") for line in result.stdout.splitlines() if line.startswith("| tiny |")]
     assert {row[1]: row[-1] for row in rows} == {
         "stock fp16": "passed",
         "mgym fp16": "passed",
@@ -113,5 +113,72 @@ def test_speed():
     }
     for _, route, _, at_batch_1, *_ in rows:
         assert at_batch_1 != "-", f"{route} was not timed"
-    assert result.stdout.count("sentences a second") == 4
-    assert "Load and first run" in result.stdout
+    assert re.search(r"tiny, mgym pin against torch.compile: \S+x at batch 1", result.stdout)
+    assert re.search(r"\| tiny, mgym pin( \| [\d.]+){5} \|", result.stdout)
+    assert "Polygraphy's runner" in result.stdout
+
+
+def plain_attention(queries, keys, values, bounds):
+    """Stand in for variable-length FlashAttention, which needs a GPU."""
+    import torch
+
+    texts = zip(
+        *(each.transpose(0, 1).split(bounds.diff().tolist(), 1) for each in (queries, keys, values)), strict=True
+    )
+    return torch.cat([torch.nn.functional.scaled_dot_product_attention(*text) for text in texts], 1).transpose(0, 1)
+
+
+@pytest.mark.parametrize("model", ["tiny", "tiny-pooled"])
+def test_the_peer_computes_what_the_padded_model_does(model):
+    import torch
+
+    flash_peer, text_worker = map(importlib.import_module, ("flash_peer", "text_worker"))
+    module = text_worker.routes.seeded_module(model)
+    # Seeded weights attend almost evenly, and start each normalization's gains at 1, which would hide a mix-up.
+    for parameter in module.parameters():
+        parameter.data.normal_(0, 0.3)
+    feed = text_worker.select(text_worker.make_texts(model), slice(9))
+    feed["token_type_ids"][:, 3:] = 1
+    with torch.no_grad():
+        padded = module(**{name: torch.from_numpy(array) for name, array in feed.items()})[0].numpy()
+    if padded.ndim == 3:
+        mask = feed["attention_mask"][..., None]
+        padded = (padded * mask).sum(1) / mask.sum(1)
+    peer = flash_peer.UnpaddedBert(module, plain_attention, compile_step=lambda step: step)
+    np.testing.assert_allclose(peer(*flash_peer.without_padding(feed)), padded, atol=1e-5)
+
+
+class Fragile:
+    """A worker for a route's process."""
+
+    verdict = "passed"
+
+    def divide(self, divisor):
+        return 1 / divisor
+
+
+@pytest.mark.slow
+def test_a_route_fails_alone(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT)
+    processes = importlib.import_module("processes")
+    sound, failing, unmade = rows = [processes.RouteProcess("m", "r", Fragile, *extra) for extra in ((), (), (1,))]
+    processes.wait_until_prepared(rows, 60)
+    assert (failing.call("divide", 0), sound.call("divide", 2)) == (None, 0.5)
+    assert [row.succeeded for row in rows] == [True, False, False]
+    assert "ZeroDivisionError" in failing.outcome
+    assert "TypeError" in unmade.outcome
+
+
+@pytest.mark.gpu
+@pytest.mark.real_gpu
+@pytest.mark.slow
+def test_texts():
+    command = [sys.executable, BENCHMARKS / "texts.py", "work", "tiny", "tiny-pooled", "--patience", "400"]
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout + result.stderr
+    rows = [line.strip("| ").split(" | ") for line in result.stdout.splitlines() if line.startswith("| tiny")]
+    verdicts = [(row[1], row[-1]) for row in rows if len(row) == 8]
+    assert verdicts == [("PyTorch varlen", "-"), ("run_ragged", "passed"), ("packed", "passed")] * 2
+    assert len(rows) == 6 + 4 + 4
+    for row in rows:
+        assert "-" not in row[:-1], f"{row[0]} lacks a figure"

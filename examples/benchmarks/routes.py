@@ -1,8 +1,9 @@
-"""Lists the models that speed.py times, and takes each of them to an engine by several routes.
+"""Lists the models that speed.py and texts.py time, and takes each of them to an engine by several routes.
 
 A stock route uses PyTorch's default export and plain TensorRT calls, with none of mgym's passes.
 """
 
+import json
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -38,10 +39,17 @@ class Route:
             return "mgym"
         return "fp32" if self.variant == "fp32" else "fp16"
 
+    @property
+    def is_extra(self) -> bool:
+        """Whether a short run leaves it out."""
+        return self.variant in ("fp32", "int8", "fp8", "fixed")
+
 
 STOCK_FP16 = Route("stock", "fp16")
 MGYM_FP16 = Route("mgym", "fp16")
-COMMON_ROUTES = (STOCK_FP16, MGYM_FP16, Route("mgym", "pin"))
+MGYM_PIN = Route("mgym", "pin")
+PINNED_ROUTES = (MGYM_PIN,)
+COMMON_ROUTES = (STOCK_FP16, MGYM_FP16, MGYM_PIN)
 FIXED_ROUTES = tuple(Route("stock", "fixed", batch) for batch in BATCHES)
 COMPILED_ROUTES = tuple(Route("torch.compile", batch=batch) for batch in BATCHES)
 
@@ -55,12 +63,16 @@ class Model:
     """Its settings beyond the class's defaults."""
     inputs: tuple[str, ...]
     routes: tuple[Route, ...] = COMMON_ROUTES
+    """What speed.py times. A model that is only for texts.py has none."""
     times_runtime: bool = False
-    """Whether `Engine.run`, `run_ragged` and loading are timed on it too."""
+    """Whether `Engine.run` and loading are timed on it too."""
+    is_mean_pooled: bool = False
+    """Whether it gives the mean of its tokens' vectors, as a sentence encoder does."""
 
 
 TEXT = ("input_ids", "attention_mask")
 IMAGE = ("pixel_values",)
+TINY = {"num_hidden_layers": 1, "hidden_size": 64, "num_attention_heads": 2, "intermediate_size": 128}
 MODELS = {
     "bert": Model(
         class_name="BertForSequenceClassification",
@@ -82,19 +94,34 @@ MODELS = {
         inputs=IMAGE,
         routes=(*COMMON_ROUTES, *COMPILED_ROUTES),
     ),
-    "resnet": Model(class_name="ResNetForImageClassification", config={"num_labels": 1000}, inputs=IMAGE),
+    "resnet": Model(
+        class_name="ResNetForImageClassification",
+        config={"num_labels": 1000},
+        inputs=IMAGE,
+        routes=(*COMMON_ROUTES, *COMPILED_ROUTES),
+    ),
     "distilbert": Model(class_name="DistilBertForSequenceClassification", config={"num_labels": 10}, inputs=TEXT),
     "gpt2": Model(class_name="GPT2LMHeadModel", config={"use_cache": False}, inputs=TEXT),
-    # This one only shows quickly that the benchmark runs. Its timings mean nothing.
+    "minilm": Model(
+        class_name="BertModel",
+        config={"num_hidden_layers": 6, "hidden_size": 384, "intermediate_size": 1536},
+        inputs=(*TEXT, "token_type_ids"),
+        routes=(),
+        is_mean_pooled=True,
+    ),
+    # These only show quickly that the benchmarks run. Their timings mean nothing.
+    "tiny-pooled": Model(
+        class_name="BertModel", config=TINY, inputs=(*TEXT, "token_type_ids"), routes=(), is_mean_pooled=True
+    ),
     "tiny": Model(
         class_name="BertForSequenceClassification",
-        config={"num_hidden_layers": 1, "hidden_size": 64, "num_attention_heads": 2, "intermediate_size": 128},
+        config=TINY,
         inputs=(*TEXT, "token_type_ids"),
         routes=(*COMMON_ROUTES, FIXED_ROUTES[0], Route("mgym", "int8"), COMPILED_ROUTES[0]),
         times_runtime=True,
     ),
 }
-DEFAULT_MODELS = [name for name in MODELS if name != "tiny"]
+DEFAULT_MODELS = [name for name, model in MODELS.items() if model.routes and name != "tiny"]
 
 
 def onnx_path(work: Path, model: str, export_kind: str) -> Path:
@@ -102,7 +129,7 @@ def onnx_path(work: Path, model: str, export_kind: str) -> Path:
     return work / f"{model}-{export_kind}.onnx"
 
 
-def engine_path(work: Path, model: str, route: Route) -> Path:
+def engine_path(work: Path, model: str, route: Route | str) -> Path:
     """Return where a route's engine is written."""
     return work / f"{model}-{str(route).replace(' ', '-')}.engine"
 
@@ -139,9 +166,22 @@ def export(work: Path, model: str, kind: str) -> None:
     target = onnx_path(work, model, kind)
     if kind == "mgym":
         module.save_pretrained(work / model)
+        if MODELS[model].is_mean_pooled:
+            add_mean_pooling(work / model)
         OnnxExporter.from_huggingface(work / model, output_path=target)
     else:
         export_stock(module, make_feed(model, 2, 16), target, kind)
+
+
+def add_mean_pooling(checkpoint: Path) -> None:
+    """Write the files with which sentence-transformers asks for mean pooling."""
+    modules = [
+        {"type": "sentence_transformers.models.Transformer", "path": ""},
+        {"type": "sentence_transformers.models.Pooling", "path": "pooling"},
+    ]
+    (checkpoint / "modules.json").write_text(json.dumps(modules))
+    (checkpoint / "pooling").mkdir(exist_ok=True)
+    (checkpoint / "pooling" / "config.json").write_text(json.dumps({"pooling_mode_mean_tokens": True}))
 
 
 def export_stock(module, feed: Feed, target: Path, precision: str) -> None:
