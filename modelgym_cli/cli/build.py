@@ -21,9 +21,13 @@ from modelgym_cli.cli.options import (
 )
 from modelgym_cli.cli.verify import render_verification
 from modelgym_cli.errors import CheckFailedError, InputError
+from modelgym_cli.tensors.ladder import ladder
+from modelgym_cli.tensors.profiles import axis_ranges
+from modelgym_cli.tensors.signature import Signature
 
 if TYPE_CHECKING:
     from modelgym_cli.api.build import BuildResult
+    from modelgym_cli.formats.manifest import Manifest
 
 
 def build(
@@ -113,6 +117,12 @@ def _parse_meta(texts: Iterable[str]) -> dict[str, str]:
     return pairs
 
 
+def _could_gain_from_pins(manifest: "Manifest") -> bool:
+    general, *others = manifest.profiles
+    signature = Signature(manifest.inputs, manifest.outputs)
+    return not others and bool(ladder(signature, axis_ranges(manifest.inputs, general)))
+
+
 def _render(result: "BuildResult", verbose: bool) -> Iterator[RenderableType]:
     manifest = result.manifest
     size = views.size_text(manifest.engine["bytes"])
@@ -124,6 +134,8 @@ def _render(result: "BuildResult", verbose: bool) -> Iterator[RenderableType]:
         exact = f", with exact profiles for {', '.join(map(str, packing.ladder))}" if packing.ladder else ""
         yield ""
         yield f"Packed: up to {packing.max_rows} rows of {packing.row_length} tokens in a run{exact}."
+    elif _could_gain_from_pins(manifest):
+        yield "Exact shapes run faster than a range: --pin auto adds a few, and takes longer to build."
     yield from views.precision(manifest.precision, verbose)
     if result.verification is not None:
         yield ""

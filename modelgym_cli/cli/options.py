@@ -293,7 +293,7 @@ def shape_options(
             _SHAPES,
             "--pin",
             metavar="AXIS=N,...",
-            help="One more profile for exactly this shape. Repeatable.",
+            help="One more profile for exactly this shape, or auto for a short ladder of them. Repeatable.",
         ),
     ] = None,
     pack: Annotated[

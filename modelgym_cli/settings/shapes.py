@@ -13,6 +13,9 @@ Shape = tuple[int, ...]
 # TensorRT holds each dimension in 32 bits.
 LARGEST_SIZE = 2**31 - 1
 
+# The pin that stands for a ladder of exact shapes, which mgym chooses.
+AUTO_PIN = "auto"
+
 # One `NAME:1x3x224x224` of a list, with the comma after it.
 _SHAPE_ENTRY = re.compile(
     r"\s*(?P<name>\S.*?)\s*:\s*(?P<shape>scalar|-?\d{1,18}(?:\s*x\s*-?\d{1,18})*)\s*(?:,|\Z)",
@@ -108,15 +111,15 @@ class ShapeSettings:
     """The range of any axis, by its name. One size, or (min, opt, max), is accepted too."""
     profiles: tuple[ShapeProfile, ...] = ()
     """The whole shapes of single inputs."""
-    pins: tuple[Mapping[str, int], ...] = ()
-    """Each adds a profile for exactly these axis sizes."""
+    pins: Sequence[Mapping[str, int] | str] = ()
+    """Each adds a profile for exactly these axis sizes. 'auto', alone or among them, adds a short ladder of such."""
     pack: bool = False
     """Whether several texts share a row of `seq_len` tokens. The batch sizes then count rows."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "profiles", tuple(self.profiles))
         object.__setattr__(self, "dims", {name: _as_range(given) for name, given in self.dims.items()})
-        object.__setattr__(self, "pins", tuple(self.pins))
+        object.__setattr__(self, "pins", _as_pins(self.pins))
         for name, size in self._sizes().items():
             if size is not None and not 1 <= size <= LARGEST_SIZE:
                 raise InputError(f"{flag_name(name)} is {size}.", f"Give a size from 1 to {LARGEST_SIZE}.")
@@ -138,7 +141,8 @@ class ShapeSettings:
             bounds = {"min": profile.min, "opt": profile.opt, "max": profile.max}
             flags += [f"--{bound}-shapes={profile.input_name}:{shape_text(shape)}" for bound, shape in bounds.items()]
         for pin in self.pins:
-            flags.append("--pin=" + ",".join(f"{axis}={size}" for axis, size in pin.items()))
+            text = pin if isinstance(pin, str) else ",".join(f"{axis}={size}" for axis, size in pin.items())
+            flags.append(f"--pin={text}")
         return flags
 
     @property
@@ -155,6 +159,18 @@ def _as_range(given: AxisRange | int | Sequence[int]) -> AxisRange:
     if len(given) != 3:
         raise InputError(f"{given!r} is not an axis's range.", "Give one size, or (min, opt, max).")
     return AxisRange(*given)
+
+
+def _as_pins(given: Sequence[Mapping[str, int] | str]) -> tuple[Mapping[str, int] | str, ...]:
+    pins = [given] if isinstance(given, str) else list(given)
+    for pin in pins:
+        if not isinstance(pin, Mapping) and not _is_auto(pin):
+            raise InputError(f"{pin!r} is not a pin.", "Give 'auto', or a list of sizes by axis: [{'batch': 8}].")
+    return tuple(AUTO_PIN if _is_auto(pin) else pin for pin in pins)
+
+
+def _is_auto(pin: object) -> bool:
+    return isinstance(pin, str) and pin.strip().lower() == AUTO_PIN
 
 
 def parse_dims(texts: Iterable[str]) -> dict[str, AxisRange]:
@@ -180,13 +196,17 @@ def _parse_dim(text: str) -> tuple[str, AxisRange]:
         raise InputError(f"--dim {text} is not a possible range.", error.hint) from None
 
 
-def parse_pin(text: str) -> dict[str, int]:
-    """Read `--pin batch=8,sequence=128`."""
+def parse_pin(text: str) -> dict[str, int] | str:
+    """Read `--pin batch=8,sequence=128` or `--pin auto`."""
+    if _is_auto(text):
+        return AUTO_PIN
     sizes: dict[str, int] = {}
     for part in text.split(","):
         name, value = _split_assignment(part)
         if not name or name in sizes or not _is_size(value) or int(value) > LARGEST_SIZE:
-            raise InputError(f"Cannot read --pin {text}.", "Name each axis once with its size: batch=8,sequence=128.")
+            raise InputError(
+                f"Cannot read --pin {text}.", "Write auto, or name each axis once with its size: batch=8,sequence=128."
+            )
         sizes[name] = int(value)
     return sizes
 

@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from modelgym_cli.errors import InputError, choices_hint, listing
-from modelgym_cli.settings.shapes import AxisRange, Shape, ShapeProfile, ShapeSettings, shape_text
+from modelgym_cli.settings.shapes import AUTO_PIN, AxisRange, Shape, ShapeProfile, ShapeSettings, shape_text
 from modelgym_cli.tensors.axes import (
     AxisRole,
     AxisRoles,
@@ -23,6 +23,7 @@ from modelgym_cli.tensors.axes import (
     with_summed_ranges,
     with_sums,
 )
+from modelgym_cli.tensors.ladder import ladder
 from modelgym_cli.tensors.signature import AxisLimit, Signature, TensorSpec
 
 _log = logging.getLogger(__name__)
@@ -51,7 +52,7 @@ def resolve_profiles(signature: Signature, settings: ShapeSettings) -> list[Prof
     variants = [general]
     if single_token := _single_token_ranges(general, roles):
         variants.append(single_token)
-    for pin in settings.pins:
+    for pin in _pins(signature, settings, general):
         pinned = _pinned_ranges(pin, general, roles)
         if pinned not in variants:
             variants.append(pinned)
@@ -125,6 +126,11 @@ def best_profile(profiles: Sequence[Profile], shapes: Mapping[str, Shape]) -> in
         f"The input '{name}' is {shape_text(shapes[name])}, outside the allowed range {allowed}.",
         "Split or pad the data to fit, or build with a wider range (--max-batch, --seq-len, --dim).",
     )
+
+
+def is_exact(profile: Profile) -> bool:
+    """Return whether the profile takes one shape only."""
+    return _width(profile) == 0
 
 
 def _inputs_outside(profile: Profile, shapes: Mapping[str, Shape]) -> list[str]:
@@ -277,6 +283,21 @@ def _single_token_ranges(general: Ranges, roles: AxisRoles) -> Ranges | None:
     if not any(general[axis].min == 1 and general[axis].max > 1 for axis in new_tokens):
         return None
     return with_summed_ranges(general | dict.fromkeys(new_tokens, _exactly(1)), roles)
+
+
+def _pins(signature: Signature, settings: ShapeSettings, general: Ranges) -> list[Mapping[str, int]]:
+    """Return the pins that the user spelled out, and then the ladder if 'auto' is among them."""
+    stated = [pin for pin in settings.pins if not isinstance(pin, str)]
+    # A packed engine has a ladder of its own.
+    if AUTO_PIN not in settings.pins or settings.pack:
+        return stated
+    rungs = ladder(signature, general)
+    if not rungs:
+        _log.warning(
+            "--pin auto adds no profile: it needs a batch or a masked sequence that varies, "
+            "in a model with no cache and no input that is a shape. Name any shape with --pin AXIS=N."
+        )
+    return [*stated, *rungs]
 
 
 def _pinned_ranges(pin: Mapping[str, int], general: Ranges, roles: AxisRoles) -> Ranges:

@@ -56,7 +56,7 @@ def pinned(name: str, spec: BuildSpec, pins: Sequence[Pin]) -> dict[str, BuildSp
     return {f"{name} pinned": replace(spec, shapes=shapes)}
 
 
-def added_pins(spec: BuildSpec, base: BuildSpec) -> tuple[Pin, ...]:
+def added_pins(spec: BuildSpec, base: BuildSpec) -> Sequence[Pin | str]:
     """Return the pins that `pinned` added."""
     count = len(spec.shapes.pins) - len(base.shapes.pins)
     return spec.shapes.pins[:count]

@@ -27,6 +27,7 @@ TESTS = [
     "tests/trt/runtime/test_engine.py",
     "tests/trt/runtime/test_kernel_cache.py",
     "tests/trt/runtime/test_packed.py",
+    "tests/trt/runtime/test_pad_up.py",
     "tests/trt/runtime/test_plan.py",
     "tests/trt/test_build_and_verify.py",
     "tests/graph/speed/test_tanh_forms.py::test_an_engine_is_right_at_every_fp16_value",

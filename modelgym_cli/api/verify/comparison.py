@@ -112,6 +112,7 @@ class Comparison:
             self._check_repeats(self._under_test, case, expected, actual)
             self._check_invariants(self._under_test, case, expected, actual)
             self._check_neighbours(self._under_test.run, case, expected)
+            self._check_unpadded(self._under_test, case, expected, actual)
         elif self._under_test:
             self._compare(StageName.ONNX, case, expected, self._under_test.run(case.feed))
         self.cases += 1
@@ -150,6 +151,18 @@ class Comparison:
             # Equal runs would only repeat the same zeros, so the last one stands for them all.
             if not is_equal or number == _REPEATS:
                 self.stages[StageName.REPEATS].add(case, _as_plain(expected, first), again)
+
+    def _check_unpadded(self, engine: ModelUnderTest, case: Case, expected: Expected, padded: Feed) -> None:
+        """Check the general profile too, on a case that the engine may have padded up to a pinned shape."""
+        unpadded = engine.unpadded()
+        if unpadded is None:
+            return
+        case = replace(case, name=f"{case.name}, not padded")
+        actual = unpadded.run(case.feed)
+        # An equal result has been counted already.
+        if not all(np.array_equal(actual[name], padded[name]) for name in actual):
+            self._compare(StageName.ENGINE, case, expected, actual)
+            self._check_repeats(unpadded, case, expected, actual)
 
     def _check_invariants(self, engine: ModelUnderTest, case: Case, expected: Expected, actual: Feed) -> None:
         # A packed engine is never shown the padding, and its rows are not the batch's. It has stages of its own.

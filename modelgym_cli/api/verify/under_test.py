@@ -1,8 +1,9 @@
 """Opens the model under test: an engine, a second ONNX file in its place, or the caller's own runner."""
 
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Self
 
 from modelgym_cli.cpu.model import CpuModel
 from modelgym_cli.errors import InputError, UnavailableError
@@ -15,7 +16,7 @@ from modelgym_cli.graph.repair.normalize import normalize
 from modelgym_cli.settings.engine import EngineOptions
 from modelgym_cli.tensors.feeds import Feed, cast_feed
 from modelgym_cli.tensors.runner import Runner
-from modelgym_cli.trt.runtime.engine import open_engine
+from modelgym_cli.trt.runtime.engine import Engine, open_engine
 
 # The tag of `ir_version`, the field that an ONNX file starts with.
 _FIRST_BYTE_OF_ONNX = 0x08
@@ -31,6 +32,8 @@ class ModelUnderTest:
     manifest: Manifest | None = None
     onnx_precision: str | None = None
     """Set for a second ONNX file, whose own types say what precision it has."""
+    may_pad: bool = True
+    """Whether an engine may pad its inputs up to a pinned shape, as it does by default."""
 
     @property
     def is_engine(self) -> bool:
@@ -39,7 +42,15 @@ class ModelUnderTest:
 
     def run(self, feed: Feed) -> Feed:
         """Run on the source model's inputs, with the outputs first set to NaN so that an unwritten one shows."""
-        return self.runner.run(cast_feed(feed, self.runner.inputs), poison_outputs=True)
+        feed = cast_feed(feed, self.runner.inputs)
+        if isinstance(self.runner, Engine):
+            return self.runner.run(feed, poison_outputs=True, pad=self.may_pad)
+        return self.runner.run(feed, poison_outputs=True)
+
+    def unpadded(self) -> Self | None:
+        """Return the same engine with padding turned off, or None if it has no pinned shape to pad to."""
+        has_pins = isinstance(self.runner, Engine) and not self.runner.packing and len(self.runner.profiles) > 1
+        return replace(self, may_pad=False) if has_pins else None
 
 
 def open_under_test(given: Path | Runner, options: EngineOptions, seed: int, cleanup: ExitStack) -> ModelUnderTest:

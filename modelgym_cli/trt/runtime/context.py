@@ -1,7 +1,7 @@
 """One execution context: its buffers, its current shapes and the CUDA graph recorded for them."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -69,6 +69,11 @@ class Context:
         self._read_output_shapes()
         self._shapes = shapes
 
+    @property
+    def has_data_dependent_shapes(self) -> bool:
+        """Whether only a run can tell some output's shape."""
+        return bool(self._allocators)
+
     def device_output_shapes(self) -> dict[str, Shape]:
         """Return the shapes of the outputs, less any that depend on the data or stay on the host."""
         return {name: shape for name, shape in self._output_shapes.items() if name not in self._on_host}
@@ -93,6 +98,26 @@ class Context:
         for name, array in feed.items():
             if name not in borrowed:
                 np.copyto(self._views[name], array)
+        self._launch(is_repeat, poison)
+
+    def run_in_place(self, placeholders: Feed, fill: Callable[[Feed], None], poison: bool = False) -> Feed:
+        """Run once and wait, then return the outputs' own buffers, which the next run overwrites.
+
+        Args:
+            placeholders: Arrays of the shapes last given to `set_shapes`. No output's shape may depend on the data.
+            fill: Writes the inputs into the buffers that it is given, by name.
+            poison: Fill the output buffers with NaN first.
+        """
+        is_repeat = self._borrowed == {}
+        if not is_repeat:
+            self._bind(placeholders, {})
+        fill(self._views)
+        self._launch(is_repeat, poison)
+        self._device.synchronize()
+        return {spec.name: self._views[spec.name] for spec in self._outputs}
+
+    def _launch(self, is_repeat: bool, poison: bool) -> None:
+        """Queue a run on what the buffers hold."""
         if poison:
             self._poison_outputs()
         # The first run at a shape does one-time work that must not be recorded.

@@ -8,6 +8,7 @@ import weakref
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -30,6 +31,8 @@ from modelgym_cli.trt.runtime.context_pool import ContextPool
 from modelgym_cli.trt.runtime.dlpack import Borrowed, DeviceTensor, borrow, is_on_gpu
 from modelgym_cli.trt.runtime.kernel_cache import cache_folder
 from modelgym_cli.trt.runtime.packed import PackedPipeline
+from modelgym_cli.trt.runtime.pad_axes import pad_into
+from modelgym_cli.trt.runtime.pad_up import Padder
 from modelgym_cli.trt.runtime.plan import (
     load_failure,
     maker_of,
@@ -96,7 +99,7 @@ class Engine:
             source: The engine's path, or the plan itself.
             sdk: 'tensorrt', 'rtx' or 'auto', which prefers the SDK that built the plan. None leaves it to MGYM_SDK.
             device: The index of the GPU.
-            cuda_graphs: How many shapes keep a CUDA graph. True means 8, and False none.
+            cuda_graphs: How many shapes keep a CUDA graph, besides the pinned ones. True means 8, and False none.
             runtime_cache: A folder for the kernels that TensorRT-RTX compiles. True means the user's cache folder,
                 and False keeps none.
             plugins: The plugin libraries to load first.
@@ -135,8 +138,10 @@ class Engine:
                 engine=resources.engine,
                 inputs=self.inputs,
                 outputs=self.outputs,
+                profiles=self.profiles,
                 max_graphs=_DEFAULT_MAX_GRAPHS if cuda_graphs is True else int(cuda_graphs),
             )
+            self._padder = Padder(self.inputs, self.outputs, self.profiles)
             if self._sdk.compiles_at_load:
                 self._pool.open_runtime_cache(cache_folder(runtime_cache), plan)
         self._packed: PackedPipeline | None = None
@@ -148,18 +153,30 @@ class Engine:
             self.packing = packing = self._packed.packing
             self.inputs, self.outputs, self.profiles = packing.inputs, packing.outputs, packing.profiles
 
-    def run(self, inputs: Mapping[str, Any], *, poison_outputs: bool = False) -> Feed:
+    def run(self, inputs: Mapping[str, Any], *, poison_outputs: bool = False, pad: bool = True) -> Feed:
         """Run on the narrowest profile that fits, and return the outputs by name. They are the caller's to keep.
 
         Args:
             inputs: An array for each input, by name. One of another type is cast, if that changes no value.
             poison_outputs: Fill the output buffers with NaN first, so that a value left unwritten shows.
+            pad: Pad the inputs up to a pinned shape where that is faster, and cut the outputs back. The first call
+                that would pad an axis checks that this changes no result. If it does, that axis is never padded.
         """
         feed = conform(inputs, self.inputs)
         with self._exclusive():
             if self._packed:
                 return self._packed.run(feed, poison_outputs)
-            return self._context_for(feed).run(feed, poison_outputs)
+            padding = self._padder.choose(feed, self._run_for_proof) if pad else None
+            if padding is None:
+                return self._context_for(feed).run(feed, poison_outputs)
+            context = self._context_for(padding.placeholders)
+            outputs = context.run_in_place(padding.placeholders, partial(pad_into, feed=feed), poison_outputs)
+            return padding.cut(outputs)
+
+    def warm_up(self) -> None:
+        """Compile every profile now, and not when it is first used, by running it on zeros at its opt shape."""
+        with self._exclusive():
+            self._pool.warm_up()
 
     def run_ragged(self, inputs: Mapping[str, Any], *, mask: str | None = None) -> Feed:
         """Run any number of texts, sorted by length and in parts that are padded less than the whole batch.
@@ -180,7 +197,7 @@ class Engine:
         if mask not in self._ragged:
             # A strong reference would make a cycle, and keep the GPU's memory until the next collection.
             engine = weakref.proxy(self)
-            self._ragged[mask] = RaggedRunner(lambda part: engine.run(part), self.profiles, mask)
+            self._ragged[mask] = RaggedRunner(lambda part: engine.run(part, pad=False), self.profiles, mask)
         return self._ragged[mask].run(feed)
 
     def run_on_device(self, inputs: Mapping[str, Any], outputs: Mapping[str, Any] | None = None) -> dict[str, Any]:
@@ -217,37 +234,41 @@ class Engine:
                     addresses[spec.name] = results[spec.name].address
             return context.run(feed, borrowed=addresses) | results
 
-    def gpu_times(self, inputs: Mapping[str, Any], runs: int = 100) -> list[float]:
+    def gpu_times(self, inputs: Mapping[str, Any], runs: int = 100, *, pad: bool = True) -> list[float]:
         """Return the GPU milliseconds of each run, without the copies to and from the host.
 
         Args:
             inputs: An array for each input, by name.
             runs: How many runs to time.
+            pad: Time the pinned shape that `run` would pad these inputs to, if there is one.
         """
         feed = conform(inputs, self.inputs)
         with self._exclusive():
             if self._packed:
                 return self._packed.gpu_times(feed, runs)
+            feed = self._padded(feed) if pad else feed
             context = self._context_for(feed)
             context.run(feed)
             return context.time(runs)
 
-    def layer_times(self, inputs: Mapping[str, Any], runs: int = 20) -> dict[str, float]:
+    def layer_times(self, inputs: Mapping[str, Any], runs: int = 20, *, pad: bool = True) -> dict[str, float]:
         """Return each layer's median milliseconds. Timing them one by one adds a few microseconds to each.
 
         Args:
             inputs: An array for each input, by name.
             runs: How many runs to take the median of.
+            pad: Time the pinned shape that `run` would pad these inputs to, if there is one.
         """
         feed = conform(inputs, self.inputs)
-        if self._packed:
-            with self._exclusive():
+        with self._exclusive():
+            if self._packed:
                 return self._packed.layer_times(feed, runs)
-        shapes = profile_shapes(feed, self.inputs)
-        with self._exclusive(), closing(self._pool.create(best_profile(self.profiles, shapes))) as context:
-            context.set_shapes(feed, shapes)
-            context.run(feed)
-            return {name: statistics.median(times) for name, times in context.layer_times(runs).items()}
+            feed = self._padded(feed) if pad else feed
+            shapes = profile_shapes(feed, self.inputs)
+            with closing(self._pool.create(best_profile(self.profiles, shapes))) as context:
+                context.set_shapes(feed, shapes)
+                context.run(feed)
+                return {name: statistics.median(times) for name, times in context.layer_times(runs).items()}
 
     def layers(self) -> list[Any]:
         """Return what TensorRT says of each layer: its name, or a record if it was built with detailed profiling."""
@@ -274,13 +295,29 @@ class Engine:
             if self._resources.engine is None:
                 raise InputError("The engine is closed.", "Use it inside its `with` block, or load it again.")
             yield
+            self._pool.save_new_kernels()
 
     def _context_for(self, feed: Feed) -> Context:
         """Return a context that is set to the feed's shapes."""
         shapes = profile_shapes(feed, self.inputs)
-        context = self._pool.take(best_profile(self.profiles, shapes), shapes)
+        context = self._pool.take(shapes)
         context.set_shapes(feed, shapes)
         return context
+
+    def _padded(self, feed: Feed) -> Feed:
+        """Return the feed as `run` would give it to the engine."""
+        padding = self._padder.choose(feed, self._run_for_proof)
+        if padding is None:
+            return feed
+        padded = {name: np.empty(array.shape, array.dtype) for name, array in padding.placeholders.items()}
+        pad_into(padded, feed)
+        return padded
+
+    def _run_for_proof(self, feed: Feed) -> Feed:
+        context = self._context_for(feed)
+        if context.has_data_dependent_shapes:
+            raise InputError("An output's shape depends on the data, so padding cannot be cut from it.")
+        return context.run(feed)
 
 
 def open_engine(source: Path | memoryview, options: EngineOptions, manifest: Manifest | None) -> Engine:

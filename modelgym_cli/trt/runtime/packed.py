@@ -7,7 +7,6 @@ from contextlib import closing
 
 from modelgym_cli.tensors.feeds import Feed, profile_shapes
 from modelgym_cli.tensors.packing import PackedRun, Packing
-from modelgym_cli.tensors.placement import RunSize
 from modelgym_cli.tensors.profiles import Profile, best_profile
 from modelgym_cli.tensors.signature import TensorSpec
 from modelgym_cli.trt.cuda import Device
@@ -32,7 +31,6 @@ class PackedPipeline:
         self._device = device
         self._inputs = inputs
         self._profiles = profiles
-        self._profile_by_size: dict[RunSize, int] = {}
 
     def run(self, feed: Feed, poison: bool) -> Feed:
         """Return the padded results. While one run is on the GPU, the last is unpacked and the next is packed.
@@ -69,8 +67,9 @@ class PackedPipeline:
         """Return each layer's median milliseconds, summed over the runs that the texts need."""
         totals: dict[str, float] = defaultdict(float)
         for run in self.packing.runs(feed):
-            with closing(self._pool.create(self._profile_for(run))) as context:
-                context.set_shapes(run.feed, profile_shapes(run.feed, self._inputs))
+            shapes = profile_shapes(run.feed, self._inputs)
+            with closing(self._pool.create(best_profile(self._profiles, shapes))) as context:
+                context.set_shapes(run.feed, shapes)
                 context.run(run.feed)
                 for name, times in context.layer_times(repeats).items():
                     totals[name] += statistics.median(times)
@@ -78,13 +77,7 @@ class PackedPipeline:
 
     def _start(self, run: PackedRun, poison: bool) -> Context:
         shapes = profile_shapes(run.feed, self._inputs)
-        context = self._pool.take(self._profile_for(run), shapes)
+        context = self._pool.take(shapes)
         context.set_shapes(run.feed, shapes)
         context.start(run.feed, poison)
         return context
-
-    def _profile_for(self, run: PackedRun) -> int:
-        # Searching the ladder would take as long as packing a small batch does.
-        if run.size not in self._profile_by_size:
-            self._profile_by_size[run.size] = best_profile(self._profiles, profile_shapes(run.feed, self._inputs))
-        return self._profile_by_size[run.size]

@@ -12,9 +12,9 @@ from modelgym_cli.tensors.signature import TensorSpec
 from modelgym_cli.trt.runtime.ragged_shapes import PartShape, PartShapes
 
 # With the same shape the same kernels run, and masked tokens must add exactly nothing.
-_SAME_SHAPE_TOLERANCE = 1e-3
+SAME_SHAPE_TOLERANCE = 1e-3
 # At another shape, rounding differs.
-_OTHER_SHAPE_TOLERANCE = 5e-2
+OTHER_SHAPE_TOLERANCE = 5e-2
 _USE_RUN = "Use run(), with the padding that the model was trained on."
 
 
@@ -109,8 +109,8 @@ class RaggedRunner:
         token_axes = {name: _find_token_axes(name, baseline[name], more_padding[name], short) for name in baseline}
         for name, axes in token_axes.items():
             expected = pad_or_cut(baseline[name], axes, tokens)
-            _check_unchanged(name, pad_or_cut(other_values[name], axes, tokens), expected, _SAME_SHAPE_TOLERANCE)
-            _check_unchanged(name, pad_or_cut(more_padding[name], axes, tokens), expected, _OTHER_SHAPE_TOLERANCE)
+            _check_unchanged(name, pad_or_cut(other_values[name], axes, tokens), expected, SAME_SHAPE_TOLERANCE)
+            _check_unchanged(name, pad_or_cut(more_padding[name], axes, tokens), expected, OTHER_SHAPE_TOLERANCE)
         return token_axes
 
     def _repeat_text_under_padding(self, feed: Feed, tokens: int) -> Feed:

@@ -16,6 +16,11 @@ _EXACT_SHAPE_DISCOUNT = 0.75
 _STEP_GROWS_EVERY = 128
 
 
+def run_cost(tokens: int, *, is_exact: bool) -> float:
+    """Estimate what a run of this many tokens costs, on a profile for exactly its shape or on a range."""
+    return (_OVERHEAD_TOKENS + tokens) * (_EXACT_SHAPE_DISCOUNT if is_exact else 1)
+
+
 class PartShape(NamedTuple):
     """The shape of one part's mask."""
 
@@ -32,9 +37,8 @@ class PartShapes:
     def __init__(self, mask_bounds: Iterable[ShapeProfile]) -> None:
         self._costs: dict[PartShape, float] = {}
         for bounds in mask_bounds:
-            discount = _EXACT_SHAPE_DISCOUNT if bounds.min == bounds.max else 1
             for shape in _shapes_within(bounds):
-                cost = (_OVERHEAD_TOKENS + shape.rows * shape.length) * discount
+                cost = run_cost(shape.rows * shape.length, is_exact=bounds.min == bounds.max)
                 self._costs[shape] = min(cost, self._costs.get(shape, cost))
         self.lengths = {shape.length for shape in self._costs}
         self.cheapest = functools.lru_cache(4096)(self._cheapest)

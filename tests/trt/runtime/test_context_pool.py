@@ -44,6 +44,13 @@ def test_shapes_that_come_back_keep_their_graphs_up_to_the_bound():
         assert has_graph_by_batch(engine) == {1: True, 2: True, 3: True}
 
 
+def test_more_pins_than_graphs_leave_room_for_other_shapes():
+    built = TensorRTBuilder(pins=[{"batch": batch} for batch in (1, 2, 3)]).build(graphs.mlp("m.onnx"))
+    with Engine(built, cuda_graphs=2) as engine:
+        run_and_check(engine, [1, 2, 3, 5, 6] * 4)
+        assert has_graph_by_batch(engine) == dict.fromkeys([1, 2, 3, 5, 6], True)
+
+
 def test_a_plan_in_memory_and_the_narrowest_profile():
     plan = TensorRTBuilder(pins=[{"batch": 4}]).build_plan(graphs.mlp("m.onnx"))
     with Engine(plan) as engine:

@@ -22,6 +22,7 @@ def test_the_runtime_cache_is_written_and_a_damaged_one_is_replaced():
     for damage in (False, True, False):
         with Engine(built, runtime_cache="kernels") as engine:
             results.append(engine.run({"x": x})["logits"])
+            assert list(Path("kernels").iterdir()), "a process that is killed never closes its engine"
         (file,) = Path("kernels").iterdir()
         assert file.stat().st_size > 1000
         if damage:
