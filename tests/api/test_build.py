@@ -121,6 +121,14 @@ def test_encoders_build_and_their_graphs_pass(mgym, kind):
     mgym("verify", "e.onnx", "e.engine", "--no-engine")
 
 
+def test_pin_auto_builds_a_ladder_and_is_suggested_only_where_it_would_add_one(mgym):
+    assert mgym("build", graphs.mlp("m.onnx")).stdout.count("--pin auto") == 1
+    assert "--pin auto" not in mgym("build", "m.onnx", "--batch-size", 4).stdout
+    assert "--pin auto" not in mgym("build", "m.onnx", "--max-batch", 4, "--pin", "AUTO", "--pin", "batch=3").stdout
+    built = mgym("inspect", "m.engine", "--json").json
+    assert [profile["x"]["min"][0] for profile in built["profiles"]] == [1, 3, 1, 2, 4]
+
+
 def test_a_shape_input_is_asked_for_and_never_guessed(mgym):
     for command in (["build"], ["verify", "--no-engine"]):
         assert "--min-shapes tail:NxN" in mgym(*command, graphs.shape_tensor_model("s.onnx"), code=2).stderr

@@ -59,7 +59,8 @@ def find_pad_axes(inputs: Sequence[TensorSpec], general: Profile, mask: str | No
 
 def corner(array: Array, shape: Shape) -> Array:
     """Return a view of the start of every axis, of this shape."""
-    return array[(*map(slice, shape), ...)]
+    # Indexing a scalar would give a copy.
+    return array[tuple(slice(size) for size in shape)] if shape else array
 
 
 def pad_into(padded: Feed, feed: Feed) -> None:

@@ -35,6 +35,11 @@ def test_any_number_of_texts_give_the_padded_models_results_each_time(engine):
     packed_graphs.assert_matches_padded(engine.run_ragged(feed), feed, atol=1e-3)
 
 
+def test_warming_up_runs_the_packed_profiles(engine):
+    engine.warm_up()
+    assert [context.profile for context in engine._pool.contexts.values()] == [0, 1]
+
+
 def test_times_cover_every_run(engine):
     one_run, ten_runs = texts([32] * 4, 32), texts([32] * 40, 32)
     times = engine.gpu_times(ten_runs, 20)
