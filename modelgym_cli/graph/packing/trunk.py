@@ -84,7 +84,8 @@ def ancestors(nodes: Iterable[ir.Node | None]) -> set[ir.Node]:
 
 def counts_tokens(node: ir.Node, survey: Survey) -> bool:
     """Return whether the node is a running count along a text, which is how RoBERTa numbers its positions."""
-    if op_of(node) != "CumSum" or node.attributes.get_int("reverse", 0) or node.attributes.get_int("exclusive", 0):
+    # Its two attributes make it run backwards, or leave each token out of its own count.
+    if op_of(node) != "CumSum" or any(attribute.value for attribute in node.attributes.values()):
         return False
     counted = inputs_of(node)[0]
     is_matrix = survey.is_per_token(counted) and len(survey.axes(counted)) == 2
