@@ -110,6 +110,10 @@ def _render_engine(info: "EngineInfo", verbose: bool) -> Iterator[RenderableType
         yield views.facts([("Prefix", info.prefix)])
     yield from views.tensors(info.inputs, info.outputs)
     yield from views.profiles(info.profiles)
+    if info.row_length:
+        exact = f", with exact profiles for {', '.join(map(str, info.ladder))} rows" if info.ladder else ""
+        yield ""
+        yield f"Packed: any number of texts, in rows of {info.row_length} tokens{exact}."
     if info.manifest:
         yield from views.precision(info.manifest.precision, verbose)
     yield ""

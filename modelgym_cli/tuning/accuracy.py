@@ -85,6 +85,9 @@ def _summarize(scorecards: Sequence[Scorecard], *, is_ragged: bool) -> Accuracy:
 
 def _can_run_ragged(engine: Engine, feed: Feed, mask: str) -> bool:
     """Return whether the engine takes several lengths, and gives the same results whatever the padding."""
+    if engine.packing:
+        # It has no padding to save, and splits a batch by itself.
+        return False
     try:
         engine.run_ragged(feed, mask=mask)
     except InputError:

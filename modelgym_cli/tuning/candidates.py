@@ -17,9 +17,13 @@ FP16_MEASURED = "fp16 measured"
 FP32 = "fp32"
 
 
-def first_round(base: BuildSpec, calibration: Path, pins: Sequence[Pin], *, quantize: bool) -> dict[str, BuildSpec]:
+def first_round(
+    base: BuildSpec, calibration: Path, pins: Sequence[Pin], *, quantize: bool, pack: bool = False
+) -> dict[str, BuildSpec]:
     """Return a build of each precision. The default comes first, so that a short time limit still measures it."""
     specs = {FP16: _with_precision(base, Precision.FP16)}
+    if pack and not base.shapes.pack:
+        specs["fp16 packed"] = replace(specs[FP16], shapes=replace(base.shapes, pack=True))
     if pins:
         specs |= pinned(FP16, specs[FP16], pins)
     specs[FP16_MEASURED] = _with_precision(base, Precision.FP16, calib_data=calibration)
@@ -64,7 +68,8 @@ def added_pins(spec: BuildSpec, base: BuildSpec) -> Sequence[Pin | str]:
 
 def own_flags(spec: BuildSpec, base: BuildSpec) -> tuple[str, ...]:
     """Return the flags that set this candidate apart, for showing to the user."""
-    return (*spec.precision.to_flags(), *ShapeSettings(pins=added_pins(spec, base)).to_flags())
+    shapes = ShapeSettings(pins=added_pins(spec, base), pack=spec.shapes.pack and not base.shapes.pack)
+    return (*spec.precision.to_flags(), *shapes.to_flags())
 
 
 def _with_precision(base: BuildSpec, precision: Precision, **settings: Any) -> BuildSpec:

@@ -111,7 +111,9 @@ def tune(
             builds_at_once=builds_at_once(installed, source.files),
             tries_fitted_gelu=not installed.capabilities.fitted_gelu and may_have_erf_gelu(source.model),
         )
-        winner = search.run(workload, choose_pins(source.signature, profile, workload.checked))
+        # A packed engine has a ladder of its own.
+        pins = [] if base.shapes.pack else choose_pins(source.signature, profile, workload.checked)
+        winner = search.run(workload, pins)
         command = None
         if winner:
             command = workspace.publish(winner.spec, paths.onnx, paths.engine)

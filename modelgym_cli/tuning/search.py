@@ -64,13 +64,14 @@ class Search:
         quantize = not workload.is_generated
         if not quantize:
             self.notes.append("With no --data, only float precisions were tried, on generated inputs.")
-        self._try(candidates.first_round(self.base, self.workspace.calibration, pins, quantize=quantize))
+        pack = self.mask is not None and workload.has_mixed_lengths(self.mask)
+        self._try(candidates.first_round(self.base, self.workspace.calibration, pins, quantize=quantize, pack=pack))
         if self.tries_fitted_gelu:
             self._try(candidates.fitted_gelu(self.base))
         if self._is_inaccurate(FP16) and self._is_inaccurate(FP16_MEASURED):
             self._try(self._more_accurate_builds())
         fastest = self._fastest()
-        if fastest and pins and not self._is_pinned(fastest):
+        if fastest and pins and not self._is_pinned(fastest) and not fastest.spec.shapes.pack:
             self._try(candidates.pinned(fastest.candidate.name, fastest.spec, pins))
         winner = self._fastest_that_verifies()
         if winner:

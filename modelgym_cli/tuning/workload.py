@@ -17,7 +17,7 @@ from modelgym_cli.settings.data import DataOptions, DataSource
 from modelgym_cli.settings.shapes import Shape
 from modelgym_cli.tensors.batching import ONE_ROW, batch_range, batch_size, chunks, engine_batch, fill_batch
 from modelgym_cli.tensors.feeds import Feed, profile_shapes, shapes_of
-from modelgym_cli.tensors.padding import concatenate_padded, single_samples
+from modelgym_cli.tensors.padding import concatenate_padded, real_lengths, single_samples
 from modelgym_cli.tensors.profiles import Profile, best_profile
 from modelgym_cli.tensors.signature import Signature
 
@@ -43,6 +43,11 @@ class Workload:
         """The number of rows in the first checked batch."""
         first_input = next(iter(self.checked[0].values()))
         return len(first_input) if first_input.ndim else 1
+
+    def has_mixed_lengths(self, mask: str) -> bool:
+        """Return whether the samples are real texts that differ in length, by the padding mask of this name."""
+        lengths = {int(length) for feed in self.checked for length in real_lengths(feed[mask])}
+        return not self.is_generated and len(lengths) > 1
 
 
 def split_samples(

@@ -59,7 +59,7 @@ def test_release(tmp_path, requirement):
     paths = {"PYTHONPATH": f"{tmp_path}:{ROOT}", "LD_LIBRARY_PATH": str(tmp_path)}
     selection = [*TESTS, "-m", "not real_gpu", "--require-gpu"]
     if major == "11":
-        selection.append("tests/tuning/test_tune.py")
+        selection += ["tests/tuning/test_tune.py", "tests/tuning/test_packed.py"]
     result = subprocess.run(
         [sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", *selection],
         cwd=ROOT,

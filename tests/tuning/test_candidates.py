@@ -8,11 +8,12 @@ BASE = BuildSpec(shapes=ShapeSettings(max_batch=16, pins=({"batch": 1},)), sdk="
 
 
 def test_each_candidate_shows_only_the_flags_that_set_it_apart():
-    specs = candidates.first_round(BASE, Path("/samples"), [{"batch": 8}], quantize=True)
+    specs = candidates.first_round(BASE, Path("/samples"), [{"batch": 8}], quantize=True, pack=True)
     specs |= candidates.mixed(BASE, Path("/samples"), [["a*", "Add"]]) | candidates.exact(BASE)
     specs |= candidates.fitted_gelu(BASE)
     assert {name: " ".join(candidates.own_flags(spec, BASE)) for name, spec in specs.items()} == {
         "fp16": "--precision=fp16",
+        "fp16 packed": "--precision=fp16 --pack",
         "fp16 pinned": "--precision=fp16 --pin=batch=8",
         "fp16 measured": "--precision=fp16 --calib-data=/samples",
         "fp32": "--precision=fp32",

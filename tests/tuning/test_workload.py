@@ -21,3 +21,13 @@ def test_no_sample_both_calibrates_and_judges():
     assert workload.checked_samples == 20
     assert calibration & checked == set()
     assert calibration | checked == set(range(10, 50))
+
+
+def test_only_real_texts_count_as_mixed_in_length():
+    source = Source.open(graphs.encoder("m.onnx"))
+    profile = resolve_profiles(source.signature, ShapeSettings())[0]
+    found = [
+        split_samples(source, profile, data, DataOptions(), 256).has_mixed_lengths("attention_mask")
+        for data in ([texts(range(10, 20))], [texts([9] * 10)], None)
+    ]
+    assert found == [True, False, False]

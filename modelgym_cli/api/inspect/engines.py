@@ -38,6 +38,10 @@ class EngineInfo:
     """Its layers, if they were asked for and it could be loaded."""
     prefix: Any = None
     """The JSON in front of the plan, in a file from Ultralytics."""
+    row_length: int | None = None
+    """The tokens in each row of a packed engine. None for any other."""
+    ladder: tuple[int, ...] = ()
+    """The row counts for which a packed engine has a profile of its own."""
 
     def to_json(self) -> dict[str, Any]:
         """Return what `--json` prints."""
@@ -50,6 +54,7 @@ class EngineInfo:
             "outputs": [spec.to_json() for spec in self.outputs],
             "profiles": [profile_to_json(profile) for profile in self.profiles],
             "precision": self.manifest.precision_name if self.manifest else None,
+            "packing": {"row_length": self.row_length, "ladder": list(self.ladder)} if self.row_length else None,
             "prefix": self.prefix,
             "verdicts": asdict(self.verdicts),
             "layers": None if self.layers is None else [asdict(layer) for layer in self.layers],
@@ -91,6 +96,8 @@ def inspect_engine(path: Path, options: EngineOptions, *, list_layers: bool) -> 
         verdicts=judge_layers(layers, attention_blocks),
         layers=layers if list_layers else None,
         prefix=engine.prefix,
+        row_length=engine.packing.row_length if engine.packing else None,
+        ladder=engine.packing.ladder if engine.packing else (),
     )
 
 
@@ -104,6 +111,8 @@ def _from_manifest(path: Path, manifest: Manifest, verdicts: Verdicts) -> Engine
         manifest=manifest,
         verdicts=verdicts,
         layers=None,
+        row_length=manifest.packing.row_length if manifest.packing else None,
+        ladder=manifest.packing.ladder if manifest.packing else (),
     )
 
 

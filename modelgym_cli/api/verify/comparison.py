@@ -10,7 +10,13 @@ from modelgym_cli import progress
 from modelgym_cli.api.verify.cases import Case, Cases
 from modelgym_cli.api.verify.expectation import Expectation
 from modelgym_cli.api.verify.invariants import invariants_of
-from modelgym_cli.api.verify.neighbours import in_other_company, short_texts, with_other_neighbours
+from modelgym_cli.api.verify.neighbours import (
+    copies_by_step,
+    in_other_company,
+    repeated,
+    short_texts,
+    with_other_neighbours,
+)
 from modelgym_cli.api.verify.noise import NoiseCheck
 from modelgym_cli.api.verify.request import VerifyRequest
 from modelgym_cli.api.verify.results import StageName
@@ -207,6 +213,13 @@ class Comparison:
         self.stages[StageName.COMPANY].add(
             replace(case, name=f"{case.name}, cut short, other company"), together, in_other_company(run, texts)
         )
+        # Each step of the ladder has kernels of its own, which the cases may never reach.
+        for rows, copies in copies_by_step(texts, self._packing).items():
+            self.stages[StageName.COMPANY].add(
+                replace(case, name=f"{case.name}, cut short, repeated to fill {rows} rows"),
+                Expected(outputs=repeated(before, copies), batch=copies * len(texts[mask])),
+                run(repeated(texts, copies)),
+            )
 
 
 def _as_plain(expected: Expected, outputs: Feed) -> Expected:

@@ -1,5 +1,6 @@
 """Runs the same texts among different ones, to show that a packed model keeps the texts of a row apart."""
 
+import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
@@ -25,7 +26,7 @@ def short_texts(feed: Feed, packing: Packing) -> Feed:
     rows = np.resize(np.argsort(-lengths, kind="stable")[: len(_TEXTS)], len(_TEXTS))
     cut = np.minimum(lengths[rows], np.ceil(_SHARES * packing.row_length))
     order = np.argsort(-cut, kind="stable")
-    texts = _select(feed, rows[order])
+    texts = {name: array[rows[order], : int(cut.max())] for name, array in feed.items()}
     mask = texts[packing.mask]
     return texts | {packing.mask: (np.arange(mask.shape[1]) < cut[order, None]).astype(mask.dtype)}
 
@@ -50,6 +51,22 @@ def with_other_neighbours(run: Callable[[Feed], Feed], texts: Feed, mask: str, s
 def in_other_company(run: Callable[[Feed], Feed], texts: Feed) -> Feed:
     """Return each text's result from a run in which it is alone, or with only a few of the others."""
     return _join([run(_select(texts, group)) for group in _OTHER_COMPANY], _OTHER_COMPANY)
+
+
+def copies_by_step(texts: Feed, packing: Packing) -> dict[int, int]:
+    """Return how many copies of the texts make a run of each of the ladder's row counts, where any number does."""
+    found = {}
+    for copies in itertools.count(1) if packing.ladder else ():
+        run, *overflow = packing.runs(repeated(texts, copies))
+        if overflow or run.size.rows > packing.ladder[-1]:
+            break
+        found[run.size.rows] = copies
+    return found
+
+
+def repeated(feed: Feed, copies: int) -> Feed:
+    """Return the feed's rows over and over."""
+    return {name: np.concatenate([array] * copies) for name, array in feed.items()}
 
 
 def _select(feed: Feed, rows: Array) -> Feed:

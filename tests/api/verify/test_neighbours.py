@@ -4,6 +4,9 @@ import pytest
 
 from modelgym_cli import ShapeSettings, verify
 from modelgym_cli.api.verify.neighbours import short_texts
+from modelgym_cli.cpu.model import CpuModel
+from modelgym_cli.graph.source import Source
+from modelgym_cli.tensors.packing import PackedRunner
 from tests.support import packed_graphs
 from tests.tuning.helpers import texts
 
@@ -39,8 +42,27 @@ def test_a_result_that_depends_on_the_number_of_texts_is_caught():
     assert (stages["neighbours"], stages["company"]) == (True, False)
 
 
+@pytest.mark.parametrize("step", [1, 3, 12])
+def test_a_fault_in_one_step_of_the_ladder_is_caught(step):
+    inner = CpuModel.exact(Source.open(packed_graphs.packed("packed.onnx")).model)
+    run = inner.run
+    inner.run = lambda feed, **_: {
+        name: array * (1 + 0.1 * (len(feed["input_ids"]) == step)) for name, array in run(feed).items()
+    }
+    _, stages = checked(PackedRunner(inner, packed_graphs.profiles(16, (1, 2, 3, 8, 12, 16))))
+    assert not stages["company"]
+
+
 @pytest.mark.parametrize("lengths", [[32], [1], [3, 32, 9]])
 def test_any_case_gives_texts_that_share_rows(lengths):
     packing = packed_graphs.runner().packing
     (run,) = packing.runs(short_texts(texts(lengths, 32), packing))
     assert run.feed["attention_mask.segments"].max(axis=1).min() > 1
+
+
+def test_with_no_engine_the_packed_graph_is_checked_and_inspect_gives_the_ladder(mgym):
+    mgym("build", packed_graphs.padded("m.onnx"), "--pack", "--seq-len=32", "--max-batch=2")
+    stages = mgym("verify", "m.onnx", "m.engine", "--no-engine", "--json").json["stages"]
+    assert [stage["name"] for stage in stages] == ["graph", "neighbours", "company"]
+    assert all(len(stage["outputs"]) == 3 for stage in stages)
+    assert "in rows of 32 tokens, with exact profiles for 1, 2 rows" in mgym("inspect", "m.engine").stdout

@@ -1,11 +1,13 @@
 """`Engine` on a packed plan."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
 
 from modelgym_cli import Engine, InputError
 from modelgym_cli.tensors.packing import Packing
-from tests.support import packed_graphs
+from tests.support import graphs, packed_graphs
 from tests.tuning.helpers import texts
 
 pytestmark = pytest.mark.gpu
@@ -62,3 +64,28 @@ def test_it_still_runs_after_a_refusal_or_an_interrupt(engine, monkeypatch):
         patch.setattr(Packing, "unpack", interrupt)
         engine.run(feed)
     packed_graphs.assert_matches_padded(engine.run(feed), feed, atol=1e-3)
+
+
+def test_an_engine_from_build_pack_is_run_verified_timed_and_described(mgym):
+    mgym("build", packed_graphs.padded("m.onnx"), "--pack", "--seq-len=32", "--max-batch=4", "--pin=batch=2")
+    feed = texts(MIXED, 32)
+    expected = graphs.run_exact("m.onnx", **feed)
+    expected["by_text"] *= feed["attention_mask"][..., None]
+    with Engine("m.engine") as engine:
+        actual = engine.run(feed)
+    for name in ("first", "mean", "by_text"):
+        assert max(map(graphs.relative_l2, actual[name], expected[name])) < 1e-2, name
+
+    stages = mgym("verify", "m.onnx", "--json").json["stages"]
+    assert [stage["name"] for stage in stages] == ["graph", "engine", "repeats", "neighbours", "company"]
+
+    np.savez("d.npz", **feed)
+    flags = ["--data=d.npz", "--backends=trt", "--batch-sizes=50", "--runs=8", "--layers", "--json"]
+    (timing,) = mgym("bench", "m.onnx", *flags).json["timings"]
+    assert timing["batch"] == 50
+    assert timing["gpu"]["median"] > 0
+    assert timing["layers"]
+
+    Path("m.engine.json").unlink()
+    assert mgym("inspect", "m.engine", "--json").json["packing"] == {"row_length": 32, "ladder": [2]}
+    assert mgym("verify", "m.onnx", "m.engine", "--json").json["stages"][-1]["name"] == "company"
