@@ -18,14 +18,21 @@ _LAYER = """
     places = Gather(position_table, positions)
     h = Add(words, places)
     q = MatMul(h, wq)
-    ht = Transpose<perm = [0, 2, 1]>(h)
-    scores = MatMul(q, ht)
+    {scores}
     additive = Where(visible, zero, hidden_score)
     masked = Add(scores, additive)
     p = Softmax<axis = -1>(masked)
-    mixed = MatMul(p, h)
+    {mixed}
     encoded = Add(mixed, h)
 """
+_MATMULS = {"scores": "ht = Transpose<perm = [0, 2, 1]>(h) scores = MatMul(q, ht)", "mixed": "mixed = MatMul(p, h)"}
+# The same as sums of products, since TensorRT-RTX's fused attention is not exact in fp32 even without TF32.
+_SUMS = {
+    "scores": """queries = Unsqueeze(q, axis_two) keys = Unsqueeze(h, axis_one) products = Mul(queries, keys)
+        scores = ReduceSum<keepdims = 0>(products, axis_three)""",
+    "mixed": """shares = Unsqueeze(p, axis_three) weighted = Mul(shares, keys)
+        mixed = ReduceSum<keepdims = 0>(weighted, axis_two)""",
+}
 # It takes `by_text`, [texts, tokens, width], and `is_real`, [texts, tokens].
 _HEAD = """
     first = Gather<axis = 1>(by_text, index_zero)
@@ -48,6 +55,7 @@ def _weights(hidden_score=-1e4):
         "index_zero": i64(0),
         "axis_one": i64([1]),
         "axis_two": i64([2]),
+        "axis_three": i64([3]),
     }
 
 
@@ -59,7 +67,7 @@ def padded(path):
         positions = Range(index_zero, length, one)
         is_real = Cast<to = 9>(attention_mask)
         visible = Unsqueeze(is_real, axis_one)
-        {_LAYER}
+        {_LAYER.format(**_MATMULS)}
         by_text = Identity(encoded)
         {_HEAD}
     }}"""
@@ -76,7 +84,7 @@ def packed(path, leak=0.0):
         of_query = Unsqueeze("attention_mask.segments", axis_two)
         of_key = Unsqueeze("attention_mask.segments", axis_one)
         visible = Equal(of_query, of_key)
-        {_LAYER}
+        {_LAYER.format(**_SUMS)}
         "by_text.packed" = Identity(encoded)
         flat = Reshape(encoded, flat_shape)
         is_real = GreaterOrEqual("{TOKENS}", no_offset)
