@@ -40,6 +40,8 @@ def _precision_steps(request: VerifyRequest, expectation: Expectation) -> list[s
     steps = []
     if request.data is None and (is_quantized or expectation.used_data):
         steps.append("real samples, since generated inputs are unlike those that it was calibrated on")
+    elif request.data is None:
+        steps.append("real samples with --data, since a model can be less stable on generated inputs")
     if expectation.was_converted:
         if not expectation.used_data:
             steps.append(

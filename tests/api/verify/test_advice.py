@@ -22,6 +22,12 @@ def test_calibration_data_is_offered_only_if_it_was_not_given():
     assert "real samples" not in advice(precision=PrecisionSettings("int8", calib_data=samples), data=samples)
 
 
+def test_a_failure_on_generated_inputs_asks_first_for_real_ones():
+    samples = [graphs.samples(graphs.mlp("m.onnx"))]
+    assert "Try real samples with --data" in advice()
+    assert "real samples" not in advice(data=samples)
+
+
 def test_the_manifest_says_that_calibration_data_was_given(mgym):
     mgym("build", graphs.mlp("m.onnx"), "--calib-data", graphs.write_samples("d.npz", "m.onnx"))
     assert "--calib-data" not in advice(engine="m.engine")
