@@ -10,7 +10,7 @@ from modelgym_cli.files.inputs import StrPath, sha256_of
 from modelgym_cli.files.outputs import check_outputs, folder_lock
 from modelgym_cli.formats.manifest import manifest_path
 from modelgym_cli.graph.source import Source
-from modelgym_cli.graph.speed.tanh_forms import may_have_erf_gelu
+from modelgym_cli.graph.speed.tanh_forms import may_have_gelu
 from modelgym_cli.settings.budget import Budget
 from modelgym_cli.settings.build import BuildSpec
 from modelgym_cli.settings.data import DataOptions, DataSource, data_files
@@ -109,7 +109,7 @@ def tune(
             workspace=workspace,
             schedule=schedule,
             builds_at_once=builds_at_once(installed, source.files),
-            tries_fitted_gelu=not installed.capabilities.fitted_gelu and may_have_erf_gelu(source.model),
+            tries_fitted_gelu=not installed.capabilities.fitted_gelu and may_have_gelu(source.model),
         )
         # A packed engine has a ladder of its own.
         pins = [] if base.shapes.pack else choose_pins(source.signature, profile, workload.checked)

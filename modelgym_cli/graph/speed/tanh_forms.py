@@ -4,7 +4,7 @@ Before:  y = Gelu(x)                                in 16 bits, as the operator 
 After:   w = Cast<fp32>(x),  s = Min(w * w, 36),  h = w * 0.5
          y = Cast(h * Tanh(w * ((s * a + b) * s + c)) + h)
 
-The polynomial is fitted to the erf GELU, so this is the one rewrite that changes the function. The other activations
+The polynomial is fitted to the erf GELU, so this is the one rewrite that changes the function. Tanh-GELU and QuickGELU
 have such a form exactly. The same steps in 16 bits are slower than erf, so they are written after the conversion.
 Activations are found before it, while their constants are still exact.
 """
@@ -47,21 +47,13 @@ FITTED_GELU = TanhForm(
 )
 TANH_GELU = TanhForm(name="tanh-gelu", polynomial=(0.044715 * _TANH_GELU_SLOPE, _TANH_GELU_SLOPE))
 QUICK_GELU = TanhForm(name="quick-gelu", polynomial=(_QUICK_GELU_GAIN / 2,))
-SILU = TanhForm(name="silu", polynomial=(0.5,))
-
-# A form is used once it has been measured to be faster.
-IS_USED = {
-    FITTED_GELU: True,
-    TANH_GELU: False,
-    QUICK_GELU: False,
-    SILU: False,
-}
+# SiLU has such a form too, but was measured to gain nothing from it.
+_FORMS = (FITTED_GELU, TANH_GELU, QUICK_GELU)
 
 # By the operator's `approximate` attribute.
 _GELU_FORMS = {"none": FITTED_GELU, "tanh": TANH_GELU}
 _X = tensor()
 _GAIN = constant()
-_SILU = op("Mul", _X, op("Sigmoid", _X), commutes=True)
 _SCALED = op("Mul", _X, _GAIN, commutes=True)
 _GATE = op("Sigmoid", _SCALED)
 _QUICK_GELU = op("Mul", _X, _GATE, commutes=True)
@@ -76,22 +68,15 @@ class Activation:
     """Its nodes in order, by name, since raising the opset makes every node anew."""
 
 
-def may_have_erf_gelu(model: ir.Model) -> bool:
-    """Return whether a model, which need not be normalized, has the operators of a GELU that could be fitted."""
-    return any(
-        op_of(node) in ("Erf", "Gelu") and node.attributes.get_string("approximate", "none") == "none"
-        for nodes in (model.graph, *model.functions.values())
-        for node in nodes
-    )
+def may_have_gelu(model: ir.Model) -> bool:
+    """Return whether a model, which need not be normalized, has a GELU of any kind, or the operators of one."""
+    nodes = [node for body in (model.graph, *model.functions.values()) for node in body]
+    return any(op_of(node) in ("Erf", "Gelu") for node in nodes) or any(_candidates(model.graph))
 
 
 def find_activations(graph: ir.Graph) -> list[Activation]:
-    """Return the activations of the main graph whose form is used."""
-    return [
-        Activation(form=form, nodes=tuple(node.name or "" for node in nodes))
-        for form, nodes in _candidates(graph)
-        if IS_USED[form]
-    ]
+    """Return the activations of the main graph that have a tanh form."""
+    return [Activation(form=form, nodes=tuple(node.name or "" for node in nodes)) for form, nodes in _candidates(graph)]
 
 
 def _candidates(graph: ir.Graph) -> Iterator[tuple[TanhForm, Sequence[ir.Node]]]:
@@ -100,12 +85,10 @@ def _candidates(graph: ir.Graph) -> Iterator[tuple[TanhForm, Sequence[ir.Node]]]
     for node in graph:
         if op_of(node) == "Gelu":
             yield _GELU_FORMS[node.attributes.get_string("approximate", "none")], [node]
-        elif op_of(node) != "Mul":
-            continue
-        elif found := match(_SILU, node.outputs[0]):
-            yield SILU, found.nodes()[::-1]
-        elif (found := match(_QUICK_GELU, node.outputs[0])) and _is_quick_gelu_gain(found[_GAIN]):
-            yield QUICK_GELU, [found.node(_SCALED), found.node(_GATE), node]
+        elif op_of(node) == "Mul":
+            found = match(_QUICK_GELU, node.outputs[0])
+            if found and _is_quick_gelu_gain(found[_GAIN]):
+                yield QUICK_GELU, [found.node(_SCALED), found.node(_GATE), node]
 
 
 def _is_quick_gelu_gain(value: ir.Value) -> bool:
@@ -135,7 +118,7 @@ def write_tanh_forms(model: ir.Model, activations: Sequence[Activation]) -> tupl
         applied[activation.form] += 1
     return tuple(
         SpeedRewrite(form.name, applied[form], dict(declined[form]), form.max_error)
-        for form in IS_USED
+        for form in _FORMS
         if applied[form] or declined[form]
     )
 

@@ -12,9 +12,8 @@ from modelgym_cli.cpu.model import CpuModel
 from modelgym_cli.formats.manifest import read_manifest
 from modelgym_cli.formats.rewrite_report import SdkCapabilities
 from modelgym_cli.graph.source import Source
-from modelgym_cli.graph.speed import tanh_forms
 from modelgym_cli.graph.speed.context import PROTECTED
-from modelgym_cli.graph.speed.tanh_forms import FITTED_GELU, may_have_erf_gelu
+from modelgym_cli.graph.speed.tanh_forms import FITTED_GELU, may_have_gelu
 from modelgym_cli.rewriting.recipe import Recipe
 from tests.support import ROOT, graphs
 from tests.support.attention_graphs import PLAIN, tokens, transformer
@@ -29,13 +28,8 @@ STYLES = {
     "erf, halved first": ("fitted-gelu", "h = Mul(half, x) d = Div(x, root) e = Erf(d) a = Add(one, e) y = Mul(h, a)"),
     "tanh operator": ("tanh-gelu", 'y = Gelu<approximate="tanh">(x)'),
     "quick": ("quick-gelu", "g = Mul(gain, x) s = Sigmoid(g) y = Mul(x, s)"),
-    "silu": ("silu", "s = Sigmoid(x) y = Mul(s, x)"),
+    "silu": (None, "s = Sigmoid(x) y = Mul(s, x)"),
 }
-
-
-@pytest.fixture
-def every_form(monkeypatch):
-    monkeypatch.setattr(tanh_forms, "IS_USED", dict.fromkeys(tanh_forms.IS_USED, True))
 
 
 def activation(style="operator", gain=1.702):
@@ -70,8 +64,8 @@ def test_the_stated_error_bound_is_the_measured_one():
 
 
 @pytest.mark.parametrize("precision", ["fp16", "bf16"])
-@pytest.mark.parametrize("style", STYLES)
-def test_each_style_becomes_one_fp32_tanh_and_keeps_its_values(every_form, style, precision):
+@pytest.mark.parametrize("style", [style for style, (form, _) in STYLES.items() if form])
+def test_each_style_becomes_one_fp32_tanh_and_keeps_its_values(style, precision):
     path = activation(style)
     model, report = rewritten(path, precision, BY_DEFAULT)
     assert applied(report) == {STYLES[style][0]: 1}
@@ -83,8 +77,8 @@ def test_each_style_becomes_one_fp32_tanh_and_keeps_its_values(every_form, style
     np.testing.assert_allclose(actual, expected, rtol=0, atol=tolerance + 5e-6)
 
 
-@pytest.mark.parametrize("style", ["operator", "tanh operator", "quick", "silu"])
-def test_extreme_values_give_what_the_source_gives(every_form, style):
+@pytest.mark.parametrize("style", ["operator", "tanh operator", "quick"])
+def test_extreme_values_give_what_the_source_gives(style):
     path = activation(style)
     x = f32([np.inf, -np.inf, np.nan, 65504, -65504, 256, -256, 0])[:, None]
     actual = run_rounded(rewritten(path, forms=BY_DEFAULT)[0], input=x)["y"].ravel()
@@ -92,7 +86,7 @@ def test_extreme_values_give_what_the_source_gives(every_form, style):
     np.testing.assert_array_equal(actual, [np.inf, np.nan, np.nan, 65504, 0, 256, 0, 0])
 
 
-def test_a_transformer_whose_tanh_gelu_is_written_out_gets_the_form(every_form):
+def test_a_transformer_whose_tanh_gelu_is_written_out_gets_the_form():
     path = transformer("m.onnx", 0, **PLAIN | {"gelu": "tanh"})
     model, report = rewritten(path, forms=BY_DEFAULT)
     assert applied(report)["tanh-gelu"] == operators(model)["Tanh"] == 2
@@ -101,12 +95,8 @@ def test_a_transformer_whose_tanh_gelu_is_written_out_gets_the_form(every_form):
         np.testing.assert_allclose(actual, plain[name], rtol=1e-5, atol=1e-5)
 
 
-def test_a_form_that_is_not_used_is_left(monkeypatch):
-    monkeypatch.setitem(tanh_forms.IS_USED, tanh_forms.SILU, False)
+def test_a_gate_with_another_gain_or_none_is_left():
     assert rewritten(activation("silu"), forms=BY_DEFAULT)[1].rewrites == ()
-
-
-def test_a_gate_with_another_gain_is_left(every_form):
     assert rewritten(activation("quick", gain=1.7), forms=BY_DEFAULT)[1].rewrites == ()
 
 
@@ -203,7 +193,7 @@ def test_rtx_builds_it_by_default_and_a_manifest_replays_what_was_built(mgym):
 
 @pytest.mark.parametrize("style", STYLES)
 def test_tune_can_tell_which_models_have_a_gelu_to_fit(style):
-    assert may_have_erf_gelu(Source.open(activation(style)).model) == (STYLES[style][0] == "fitted-gelu")
+    assert may_have_gelu(Source.open(activation(style)).model) == (style != "silu")
 
 
 @pytest.mark.gpu
@@ -216,8 +206,8 @@ def test_an_engine_is_right_at_every_fp16_value():
     # A GPU's Tanh may be off by 2**-11 of itself, and rounding to fp16 costs as much again.
     expected = run_exact("m.onnx", input=x)["y"]
     finite = np.isfinite(x)
-    allowed = FITTED_GELU.max_error + 2**-12 * np.minimum(np.abs(x), 6) + 2**-11 * np.abs(expected)
-    assert np.all(np.abs(actual[finite] - expected[finite]) <= allowed[finite])
+    allowed = FITTED_GELU.max_error + 2**-12 * np.minimum(np.abs(x[finite]), 6) + 2**-11 * np.abs(expected[finite])
+    assert np.all(np.abs(actual[finite] - expected[finite]) <= allowed)
     np.testing.assert_array_equal(actual[~finite], expected[~finite])
 
 
