@@ -1,6 +1,6 @@
 """Decides whether a model and its settings allow `--pack`, packs the graph, and checks it against the source."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -13,12 +13,13 @@ from modelgym_cli.data.synthetic import generate
 from modelgym_cli.errors import InputError
 from modelgym_cli.graph.analysis.signature import read_signature
 from modelgym_cli.graph.cloning import clone_model
+from modelgym_cli.graph.editing import all_values
 from modelgym_cli.graph.io.saving import temporary_onnx_file
 from modelgym_cli.graph.packing.encoder import pack_encoder
-from modelgym_cli.graph.packing.probing import SHORTEST_ROW, UNPACKED_HINT
+from modelgym_cli.graph.packing.probing import SHORTEST_ROW, UNPACKED_HINT, Samples
 from modelgym_cli.graph.precision.summary import source_precision
 from modelgym_cli.graph.repair.attention_operator import write_out_attention
-from modelgym_cli.graph.repair.normalize import normalize
+from modelgym_cli.graph.repair.normalize import normalize, remove_unused
 from modelgym_cli.graph.source import Source
 from modelgym_cli.settings.precision import PrecisionSettings
 from modelgym_cli.tensors.feeds import Array, Feed, cast_feed
@@ -29,7 +30,7 @@ from modelgym_cli.tensors.signature import Signature, TensorSpec
 
 # The two fp32 graphs differ only in the order of their sums. This is a text's relative L2 error.
 _CHECK_LIMIT = 1e-4
-_SEGMENT_TYPES = ("int32", "int64", "float32")
+_MOST_RANDOM_TEXTS = 5
 
 
 def row_length(signature: Signature, profile: Profile) -> int:
@@ -62,7 +63,7 @@ def pack(source: Source, length: int) -> Source:
                 "Give the fp32 ONNX file, which mgym converts after packing it.",
             )
         write_out_attention(model)
-        padded = _PaddedModel(model, source.signature, mask)
+        padded = _PaddedModel(model, source.signature, mask, length)
         pack_encoder(model, mask, length, padded.probe)
         _check(padded, PackedRunner(CpuModel(model)), length)
     return replace(source, model=model, signature=read_signature(model))
@@ -82,56 +83,56 @@ def _padding_mask(signature: Signature) -> TensorSpec:
                 f"The model cannot be packed: its input '{spec.name}' is {spec.shape_text()}.",
                 "--pack is for text encoders, whose inputs all have one dynamic batch and one dynamic sequence axis.",
             )
-    if mask.dtype not in _SEGMENT_TYPES:
-        raise InputError(
-            f"The model cannot be packed: its mask '{mask.name}' is {mask.dtype}, too narrow to number the texts.",
-            "Export it with an int32 or int64 mask.",
-        )
     return mask
 
 
 class _PaddedModel:
     """Runs the graph as it was before packing, on random texts, and gives any of its tensors."""
 
-    def __init__(self, model: ir.Model, signature: Signature, mask: str) -> None:
-        self.signature = signature
+    def __init__(self, model: ir.Model, signature: Signature, mask: str, length: int) -> None:
+        self.model = clone_model(model)
         self.mask = mask
-        self._rng = np.random.default_rng(0)
+        self._signature = signature
+        shapes = {spec.name: (_MOST_RANDOM_TEXTS, length) for spec in signature.inputs}
+        self._tokens = generate(signature, shapes, np.random.default_rng(0))
         # Packing renames some tensors while this is still in use.
-        self._names = {value: value.name or "" for node in model.graph for value in node.outputs}
-        exposed = clone_model(model)
-        inner = [
-            value for node in exposed.graph for value in node.outputs if value.name and not value.is_graph_output()
-        ]
-        exposed.graph.outputs.extend(inner)
-        with temporary_onnx_file(exposed) as path:
-            self.session = CpuSession(path)
+        self._names = {value: value.name or "" for value in all_values(model)}
 
     def texts(self, lengths: Sequence[int]) -> Feed:
         """Return random texts of these lengths, padded to the longest."""
-        shape = (len(lengths), max(lengths))
-        feed = generate(self.signature, {spec.name: shape for spec in self.signature.inputs}, self._rng)
-        feed[self.mask] = np.arange(shape[1]) < np.array(lengths)[:, None]
-        return cast_feed(feed, self.signature.inputs)
+        feed = {name: array[: len(lengths), : max(lengths)] for name, array in self._tokens.items()}
+        feed[self.mask] = np.arange(max(lengths)) < np.array(lengths)[:, None]
+        return cast_feed(feed, self._signature.inputs)
 
-    def probe(self, lengths: Sequence[int], values: Sequence[ir.Value]) -> dict[ir.Value, Array]:
-        """Return these tensors for random texts of these lengths."""
-        feed = self.texts(lengths)
-        names = [self._names[value] for value in values if value in self._names]
-        arrays = feed | (self.session.run(feed, names) if names else {})
-        return {value: arrays[self._names.get(value) or value.name or ""] for value in values}
+    def probe(self, values: Sequence[ir.Value], batches: Sequence[Sequence[int]]) -> list[Samples]:
+        """Return these tensors for each batch of random texts, which is given as their lengths."""
+        runs = [self.texts(lengths) for lengths in batches]
+        if computed := {self._names[value] for value in values} - runs[0].keys():
+            session = self._session_for(computed)
+            runs = [feed | session.run(feed) for feed in runs]
+        return [{value: run[self._names[value]] for value in values} for run in runs]
+
+    def _session_for(self, names: Collection[str]) -> CpuSession:
+        """Load the graph with these outputs alone, since a run keeps every output in memory, asked for or not."""
+        model = clone_model(self.model)
+        model.graph.outputs.clear()
+        model.graph.outputs.extend(value for node in model.graph for value in node.outputs if value.name in names)
+        remove_unused(model)
+        with temporary_onnx_file(model) as path:
+            return CpuSession(path)
 
 
 def _check(padded: _PaddedModel, packed: PackedRunner, length: int) -> None:
     """Compare the two graphs on a full row, on texts that share rows, and on one text alone."""
-    names = [spec.name for spec in padded.signature.outputs]
+    reference = CpuModel(padded.model)
     for lengths in ([length, 1], [length // 3, 1, length // 2, 2, length // 5], [length // 2 + 1]):
         feed = padded.texts(lengths)
-        expected, actual = padded.session.run(feed, names), packed.run(feed)
-        for name in names:
-            is_per_token = any(spec.name == name and spec.axes[1:2] == ("sequence",) for spec in packed.outputs)
-            wanted = without_padding(expected[name], feed[padded.mask]) if is_per_token else expected[name]
-            _compare(name, wanted, actual[name], lengths)
+        expected, actual = reference.run(feed), packed.run(feed)
+        for spec in packed.outputs:
+            wanted = expected[spec.name]
+            if spec.axes[1:2] == ("sequence",):
+                wanted = without_padding(wanted, feed[padded.mask])
+            _compare(spec.name, wanted, actual[spec.name], lengths)
 
 
 def _compare(name: str, expected: Array, actual: Array, lengths: Sequence[int]) -> None:

@@ -5,9 +5,10 @@ import onnx_ir as ir
 from modelgym_cli.errors import InputError
 from modelgym_cli.graph.editing import Editor, all_values
 from modelgym_cli.graph.packing.head import HeadCopier, reads_first_tokens_only
+from modelgym_cli.graph.packing.outputs import per_token_outputs
 from modelgym_cli.graph.packing.probing import UNPACKED_HINT, Probe, Survey
-from modelgym_cli.graph.packing.rows import pack_trunk
-from modelgym_cli.graph.packing.trunk import Split, ancestors, split_encoder
+from modelgym_cli.graph.packing.rows import Rows, pack_trunk
+from modelgym_cli.graph.packing.trunk import ancestors, split_encoder
 from modelgym_cli.graph.repair.normalize import normalize
 from modelgym_cli.tensors.packing import PACKED_SUFFIX, POSITIONS, SEGMENTS_SUFFIX, TOKENS
 
@@ -28,11 +29,12 @@ def pack_encoder(model: ir.Model, mask_name: str, length: int, probe: Probe) -> 
     split = split_encoder(graph, survey)
     if not split.attention:
         raise InputError("The model cannot be packed: no attention was found in it.", UNPACKED_HINT)
-    per_token = [output for output in graph.outputs if _stays_packed(output, survey, split)]
+    per_token = per_token_outputs(graph, survey, split)
     shapes = {output: [axis.factor for axis in survey.axes(output)] for output in graph.outputs}
 
     for value in graph.inputs:
         value.shape = ir.Shape([_ROWS, length])
+    segments = _add_segments(graph, mask)
     positions = _add_input(graph, POSITIONS, _ROWS, length)
     needed = list(per_token)
     if len(per_token) < len(graph.outputs):
@@ -46,9 +48,10 @@ def pack_encoder(model: ir.Model, mask_name: str, length: int, probe: Probe) -> 
                 copy.type, copy.shape = output.type, ir.Shape([_TEXTS, *shapes[output][1:]])
         needed += head.gathered
     live = split.encoder | ancestors(value.producer() for value in needed)
-    pack_trunk(editor, survey, split, [node for node in split.trunk if node in live], positions, length)
+    rows = Rows(segments=segments, positions=positions, length=length)
+    pack_trunk(editor, survey, split, [node for node in split.trunk if node in live], rows)
+    _read_shape_from(editor, mask, segments)
 
-    mask.name = mask_name + SEGMENTS_SUFFIX
     for output in per_token:
         output.name = f"{output.name}{PACKED_SUFFIX}"
         output.shape = ir.Shape([_ROWS, length, *shapes[output][2:]])
@@ -58,17 +61,23 @@ def pack_encoder(model: ir.Model, mask_name: str, length: int, probe: Probe) -> 
     normalize(model)
 
 
-def _stays_packed(output: ir.Value, survey: Survey, split: Split) -> bool:
-    """Return whether an output has a result for each token, and not for each text. Any other is refused."""
-    if output in split.in_head and survey.is_per_text(output):
-        return False
-    if output in survey.content and output not in split.in_head and survey.is_per_token(output):
-        return True
-    raise InputError(
-        f"The model cannot be packed: its output '{output.name}' is neither one result for each text, "
-        "nor the encoder's result for each token.",
-        "Export it without that output, or build it without --pack.",
-    )
+def _read_shape_from(editor: Editor, mask: ir.Value, segments: ir.Value) -> None:
+    """Give the segments to the nodes that still read the mask. Only the shapes of their results are used by now."""
+    if mask.dtype == segments.dtype:
+        mask.replace_all_uses_with(segments)
+        return
+    cast = editor.node("Cast", [segments], "packing.mask", None, {"to": int(mask.dtype or 0)})
+    editor.model.graph.append(cast)
+    mask.replace_all_uses_with(cast.outputs[0])
+
+
+def _add_segments(graph: ir.Graph, mask: ir.Value) -> ir.Value:
+    """Put the input that numbers a row's texts in the mask's place."""
+    # A bool cannot number the texts, and a float may be rounded to 16 bits.
+    dtype = ir.DataType.INT64 if mask.dtype == ir.DataType.INT64 else ir.DataType.INT32
+    segments = ir.Value(name=f"{mask.name}{SEGMENTS_SUFFIX}", shape=mask.shape, type=ir.TensorType(dtype))
+    graph.inputs[graph.inputs.index(mask)] = segments
+    return segments
 
 
 def _add_input(graph: ir.Graph, name: str, axis: str, width: int) -> ir.Value:

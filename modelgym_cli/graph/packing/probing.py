@@ -4,19 +4,26 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import product
 
+import numpy as np
 import onnx_ir as ir
 
 from modelgym_cli.errors import InputError
 from modelgym_cli.graph.editing import CONTROL_FLOW, READS_SHAPE_ONLY, constant_tensor, op_of
 from modelgym_cli.tensors.feeds import Array
 
-# Runs the graph on random texts of these lengths, padded to the longest, and returns these tensors.
-Probe = Callable[[Sequence[int], Sequence[ir.Value]], dict[ir.Value, Array]]
+Samples = dict[ir.Value, Array]
+# Returns these tensors for each batch of random texts. A batch is given as its texts' lengths, and is padded to the
+# longest. A row starts with the same tokens in every batch.
+Probe = Callable[[Sequence[ir.Value], Sequence[Sequence[int]]], list[Samples]]
 
 # The two batch sizes and the two widths are four primes, so the ratio of an axis's sizes shows what it counts.
-_FEW_TEXTS = (5, 3)
+_FEW_TEXTS = (5, 4)
 MORE_TEXTS = (7, 4, 1)
+# This text is in both batches, with more padding in the second.
+PADDED_TEXT = 1
 SHORTEST_ROW = max(MORE_TEXTS)
+# A change under this share of a tensor's largest value is taken for rounding.
+_ROUNDING = 1e-3
 UNPACKED_HINT = "Build it without --pack. Engine.run_ragged still saves most of the padding."
 
 
@@ -58,12 +65,11 @@ class Survey:
         for node in graph:
             self._follow(node)
         values = list(self.varying)
-        few = probe(_FEW_TEXTS, values)
-        self.samples = probe(MORE_TEXTS, values)
+        few, more = probe(values, [_FEW_TEXTS, MORE_TEXTS])
+        self.samples = more
         """Each varying tensor, on texts whose lengths are `MORE_TEXTS`."""
-        self.earlier_samples = few
-        """The same, on fewer and shorter texts."""
-        self._axes = {value: _axes_of(few[value].shape, self.samples[value].shape) for value in values}
+        self._few_samples = few
+        self._axes = {value: _axes_of(few[value].shape, more[value].shape) for value in values}
 
     def _follow(self, node: ir.Node) -> None:
         if op_of(node) in CONTROL_FLOW:
@@ -104,6 +110,21 @@ class Survey:
         """Return whether a tensor is `[texts, ...]`, with its other axes fixed."""
         axes = self.axes(value)
         return axes[:1] == (TEXTS,) and all(axis.is_fixed for axis in axes[1:])
+
+    def keeps_its_values(self, value: ir.Value) -> bool:
+        """Return whether a tensor holds the same numbers, however often, for any number and length of texts."""
+        return np.array_equal(np.unique(self.samples[value]), np.unique(self._few_samples[value]))
+
+    def changes_with_padding(self, value: ir.Value) -> bool:
+        """Return whether more padding is seen to change a result for a text, or for its real tokens."""
+        if value not in self.varying or not (self.is_per_text(value) or self.is_per_token(value)):
+            return False
+        less, more = (each[value][PADDED_TEXT].astype(np.float64) for each in (self._few_samples, self.samples))
+        if self.is_per_token(value):
+            less, more = (each[: MORE_TEXTS[PADDED_TEXT]] for each in (less, more))
+        sizes = np.abs(self.samples[value].astype(np.float64))
+        largest = sizes.max(initial=0, where=np.isfinite(sizes))
+        return not np.allclose(less, more, rtol=0, atol=_ROUNDING * largest, equal_nan=True)
 
 
 def _axes_of(few: Sequence[int], more: Sequence[int]) -> tuple[Axis, ...] | None:

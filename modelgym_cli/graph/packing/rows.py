@@ -3,19 +3,21 @@
     a table by position:   x + table[:length]       ->  x + table[positions]
     a bias by distance:    scores + bias(length)    ->  scores + bias(L), a constant
     the padding mask:      scores + hide(padding)   ->  scores + hide(other segments), with any window
+    an index by distance:  GatherElements(x, index)  stays as it is
     a running count:       CumSum(x)                ->  CumSum(x) - what it had reached before the text
 
 A side tensor is judged by its values and not by its nodes, since each exporter writes these in its own way.
 """
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
 from modelgym_cli.graph.editing import Editor, inputs_of, op_of
-from modelgym_cli.graph.packing.probing import MORE_TEXTS, TEXTS, TOKENS, Survey, cannot_pack
+from modelgym_cli.graph.packing.probing import MORE_TEXTS, PADDED_TEXT, TEXTS, TOKENS, Survey, cannot_pack
 from modelgym_cli.graph.packing.trunk import BROADCASTS, Split, counts_tokens
 from modelgym_cli.tensors.feeds import Array
 
@@ -28,10 +30,17 @@ _TAKES_A_SHAPE = frozenset({"Expand", "Reshape", "Slice"})
 _UNKNOWN_SIDE = "reads '{}', which is not a padding mask, a table by position or a bias by distance"
 
 
-def pack_trunk(
-    editor: Editor, survey: Survey, split: Split, nodes: Sequence[ir.Node], positions: ir.Value, length: int
-) -> None:
-    """Rewrite these nodes of the trunk, in place. The mask input is taken to hold segments from here on."""
+@dataclass(frozen=True, kw_only=True)
+class Rows:
+    """The inputs that say where the texts lie in the rows, and a row's length."""
+
+    segments: ir.Value
+    positions: ir.Value
+    length: int
+
+
+def pack_trunk(editor: Editor, survey: Survey, split: Split, nodes: Sequence[ir.Node], rows: Rows) -> None:
+    """Rewrite these nodes of the trunk, in place."""
     uses = [
         (node, index, value)
         for node in nodes
@@ -39,7 +48,8 @@ def pack_trunk(
         if value in survey.varying and value not in survey.content
     ]
     sides = list({value for _, _, value in uses if survey.token_axes(value)})
-    rewriter = _Rewriter(editor, survey, positions, length, survey.probe([length], sides) if sides else {})
+    (full_row,) = survey.probe(sides, [[rows.length]])
+    rewriter = _Rewriter(editor, survey, rows, full_row)
     for node, index, value in uses:
         rewriter.replace_side(node, index, value)
     for block in split.attention:
@@ -53,15 +63,12 @@ def pack_trunk(
 class _Rewriter:
     """Adds nodes at the graph's end, to be sorted later. What is asked for twice is made once, so layers share it."""
 
-    def __init__(
-        self, editor: Editor, survey: Survey, positions: ir.Value, length: int, full: Mapping[ir.Value, Array]
-    ) -> None:
+    def __init__(self, editor: Editor, survey: Survey, rows: Rows, full_row: Mapping[ir.Value, Array]) -> None:
         self._editor = editor
         self._survey = survey
-        self._positions = positions
-        self._length = length
+        self._rows = rows
         # Each side tensor, for one text that fills a row.
-        self._full = full
+        self._full_row = full_row
         self._made: dict[tuple[object, ...], ir.Value] = {}
         self.masking: set[ir.Node] = set()
         """The nodes that now keep texts from seeing each other."""
@@ -71,9 +78,11 @@ class _Rewriter:
         survey = self._survey
         if not survey.token_axes(side):
             is_shape = index > 0 and op_of(node) in _TAKES_A_SHAPE
-            is_steady = np.array_equal(np.unique(survey.samples[side]), np.unique(survey.earlier_samples[side]))
+            is_steady = survey.keeps_its_values(side)
             if side in survey.from_mask or not survey.is_regular(side) or not (is_shape or is_steady):
                 raise cannot_pack(node, f"reads '{side.name}', which depends on the length of the text")
+            return
+        if op_of(node) == "GatherElements" and index == 1 and self._is_index_by_distance(side):
             return
         axes = survey.axes(node.outputs[0])
         is_plain = axes.count(TEXTS) == 1 and all(axis.is_fixed or axis in (TEXTS, TOKENS) for axis in axes)
@@ -89,51 +98,63 @@ class _Rewriter:
         """Make a CumSum along the row start anew at each text."""
         total = node.outputs[0]
         readers = list(total.uses())
-        starts = self._add("Sub", np.arange(self._length, dtype=np.int32)[None], self._positions)
+        starts = self._add("Sub", np.arange(self._rows.length, dtype=np.int32)[None], self._rows.positions)
         before = self._add("GatherElements", self._add("Sub", total, inputs_of(node)[0]), starts, axis=1)
         restarted = self._add("Sub", total, before)
         for reader, index in readers:
             reader.replace_input_with(index, restarted)
 
+    def _is_index_by_distance(self, side: ir.Value) -> bool:
+        """Return whether the side tensor picks by the distance between two tokens alone, as DeBERTa's does."""
+        if side in self._survey.from_mask or self._survey.axes(side)[-2:] != (TOKENS, TOKENS):
+            return False
+        full, sample = self._full_row[side], self._survey.samples[side]
+        corner = full[(0,) * (full.ndim - 2)][: sample.shape[-1], : sample.shape[-1]]
+        return _is_by_distance(full) and _is_close(sample, corner)
+
     def _by_position(self, node: ir.Node, side: ir.Value) -> ir.Value | None:
+        """Return a lookup by each token's position, or None if the side tensor depends on more than that."""
         axes = self._survey.axes(node.outputs[0])
         if axes.count(TOKENS) != 1:
             return None
         leading = (axes.index(TEXTS), axes.index(TOKENS))
         full, sample = (
             np.moveaxis(_with_rank(array, len(axes)), leading, (0, 1))
-            for array in (self._full[side], self._survey.samples[side])
+            for array in (self._full_row[side], self._survey.samples[side])
         )
         table = full[0]
         if not all(_is_close(row[:n], table[:n]) for row, n in zip(_each_text(sample), MORE_TEXTS, strict=True)):
             return None
-        gathered = self._add("Gather", table, self._positions)
+        gathered = self._add("Gather", table, self._rows.positions)
         if leading == (0, 1):
             return gathered
         order = [*leading, *(index for index in range(len(axes)) if index not in leading)]
         return self._add("Transpose", gathered, perm=tuple(np.argsort(order).tolist()))
 
     def _for_scores(self, node: ir.Node, side: ir.Value) -> ir.Value | None:
+        """Return the packed form of a mask or a bias, or None if it depends on more than distance and padding."""
         rank = len(self._survey.axes(node.outputs[0]))
-        full = _square(_with_rank(self._full[side], rank), self._length)
+        full = _square(_with_rank(self._full_row[side], rank), self._rows.length)
         sample = _each_text(_square(_with_rank(self._survey.samples[side], rank), max(MORE_TEXTS)))
-        # What depends only on the distance between two tokens is the same wherever in the row their text lies.
-        if not _is_close(full[..., 1:, 1:], full[..., :-1, :-1]):
+        if not _is_by_distance(full):
             return None
         if not all(
             _is_close(row[..., :n, :n], full[0, ..., :n, :n]) for row, n in zip(sample, MORE_TEXTS, strict=True)
         ):
             return None
         # This is what the last token of a padded text has for the padding next to it.
-        fillers = sample[1][..., MORE_TEXTS[1] - 1, MORE_TEXTS[1]]
-        if _is_close(fillers, full[0, ..., 0, 1]):
+        end = MORE_TEXTS[PADDED_TEXT]
+        fillers = sample[PADDED_TEXT][..., end - 1, end]
+        # A mask treats that unlike a real next token. A causal one hides both, and shows a token only itself.
+        shown = full[0, ..., 0, 0] if side in self._survey.from_mask else fillers
+        if _is_close(fillers, full[0, ..., 0, 1]) and _is_close(fillers, shown):
             return self._constant(_without_repeats(full))
         self.masking.add(node)
         return self._segment_mask(node, full, np.asarray(fillers.flat[0]))
 
     def _segment_mask(self, node: ir.Node, full: Array, filler: Array) -> ir.Value | None:
         """Return a mask that is `full` within a text, and `filler` between texts."""
-        segments, rank = self._survey.mask, full.ndim
+        segments, rank = self._rows.segments, full.ndim
         queries = self._add("Unsqueeze", segments, np.array([*range(1, rank - 2), rank - 1], np.int64))
         keys = self._add("Unsqueeze", segments, np.arange(1, rank - 1, dtype=np.int64))
         seen = self._add("Equal", queries, keys)
@@ -168,6 +189,11 @@ class _Rewriter:
             self._editor.model.graph.append(node)
             self._made[key] = node.outputs[0]
         return self._made[key]
+
+
+def _is_by_distance(square: Array) -> bool:
+    """Return whether each diagonal is constant. Such a tensor is the same wherever in the row a text lies."""
+    return _is_close(square[..., 1:, 1:], square[..., :-1, :-1])
 
 
 def _with_rank(array: Array, rank: int) -> Array:

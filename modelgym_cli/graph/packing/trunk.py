@@ -18,7 +18,7 @@ BROADCASTS = ELEMENTWISE | {"Celu", "IsInf", "PRelu", "Selu", "Sign", "Softsign"
 _REARRANGES = frozenset({"Dropout", "Expand", "Flatten", "Reshape", "Squeeze", "Transpose", "Unsqueeze"})
 # Each of these works along the axis that an attribute names, which has this default.
 _ALONG_ONE_AXIS = {"ArgMax": 0, "ArgMin": 0, "Concat": 0, "LogSoftmax": -1, "Softmax": -1, "Split": 0, "TopK": -1}
-_ALONG_ONE_AXIS |= {"Gather": 0, "LpNormalization": -1}
+_ALONG_ONE_AXIS |= {"Gather": 0, "GatherElements": 0, "LpNormalization": -1}
 _NORMALIZATIONS = frozenset({"LayerNormalization", "RMSNormalization"})
 _MIXES = "mixes tokens outside attention, or is not known to keep them apart"
 
