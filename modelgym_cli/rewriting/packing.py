@@ -123,9 +123,9 @@ class _PaddedModel:
 
 
 def _check(padded: _PaddedModel, packed: PackedRunner, length: int) -> None:
-    """Compare the two graphs on a full row, on texts that share rows, and on one text alone."""
+    """Compare the two graphs on a full row, on texts that share rows, on one text alone, and on a narrow batch."""
     reference = CpuModel(padded.model)
-    for lengths in ([length, 1], [length // 3, 1, length // 2, 2, length // 5], [length // 2 + 1]):
+    for lengths in ([length, 1], [length // 3, 1, length // 2, 2, length // 5], [length // 2 + 1], [2, 3]):
         feed = padded.texts(lengths)
         expected, actual = reference.run(feed), packed.run(feed)
         for spec in packed.outputs:

@@ -17,8 +17,8 @@ from tests.support.text_encoders import HEADS, WIDTH, text_encoder
 SMALL = ("--seq-len=32", "--max-batch=2")
 
 
-def both_outputs(head="mean"):
-    return text_encoder(head=HEADS[head], outputs=f", float[batch, sequence, {WIDTH}] h")
+def both_outputs(head="mean", mask_type="int64"):
+    return text_encoder(head=HEADS[head], outputs=f", float[batch, sequence, {WIDTH}] h", mask_type=mask_type)
 
 
 def plan_profiles(**shapes):
@@ -79,9 +79,9 @@ def test_settings_that_do_not_go_with_it(mgym, flags, message):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("head", ["first", "mean"])
-def test_a_packed_engine_passes_verify(mgym, head):
-    mgym("build", both_outputs(head), "--pack", *SMALL)
+@pytest.mark.parametrize(("head", "mask_type"), [("first", "int64"), ("mean", "bool")])
+def test_a_packed_engine_passes_verify(mgym, head, mask_type):
+    mgym("build", both_outputs(head, mask_type), "--pack", *SMALL)
     result = mgym("verify", "m.onnx", "--json").json
     assert result["passed"]
     assert result["engine_ran"]
@@ -89,10 +89,32 @@ def test_a_packed_engine_passes_verify(mgym, head):
 
 @pytest.mark.gpu
 @pytest.mark.slow
-@pytest.mark.parametrize("architecture", ["bert", "roberta", "mpnet", "modernbert"])
-def test_exported_encoders_pass_verify(mgym, architecture):
+@pytest.mark.parametrize(
+    ("architecture", "model_class", "pooling"),
+    [
+        pytest.param("bert", "BertModel", "pooling_mode_mean_tokens", id="bert"),
+        pytest.param("bert", "BertForSequenceClassification", None, id="reranker"),
+        pytest.param("bert", "BertForTokenClassification", None, id="tagger"),
+        pytest.param("distilbert", "DistilBertForSequenceClassification", None, id="distilbert"),
+        pytest.param("roberta", None, None, id="roberta"),
+        pytest.param("mpnet", None, "pooling_mode_mean_tokens", id="mpnet"),
+        pytest.param("modernbert", None, None, id="modernbert"),
+        pytest.param("deberta-v2", None, None, id="deberta"),
+        pytest.param("qwen3", "Qwen3Model", "pooling_mode_lasttoken", id="causal"),
+    ],
+)
+def test_exported_encoders_pass_verify(mgym, architecture, model_class, pooling):
     from tests.support import checkpoints
 
-    mgym("export", checkpoints.save("model", architecture), "-o", "m.onnx")
-    mgym("build", "m.onnx", "--pack", "--max-batch=4", "--pin=batch=4")
-    assert mgym("verify", "m.onnx", "--json").json["passed"]
+    folder = checkpoints.save("model", architecture, model_class)
+    if pooling:
+        checkpoints.add_pooling(folder, pooling)
+    if architecture == "bert":
+        # It gives the model token types, which a pair of texts needs.
+        checkpoints.add_tokenizer(folder)
+    mgym("export", folder, "-o", "m.onnx")
+    # ModernBERT's window reaches 64 tokens to each side, so these rows are longer than that.
+    mgym("build", "m.onnx", "--pack", "--seq-len=128", "--max-batch=4", "--pin=batch=4")
+    result = mgym("verify", "m.onnx", "--json").json
+    assert result["passed"]
+    assert {"engine", "neighbours", "company"} <= {stage["name"] for stage in result["stages"]}

@@ -36,6 +36,13 @@ def test_manifest_1(mgym):
     assert "Upgrade" in mgym("inspect", "m.engine", code=2).stderr
 
 
+def test_packed_manifest_1(mgym):
+    Path("m.engine").write_bytes(b"vtrt")
+    shutil.copy(FIXTURES / "manifest_v1_packed.json", "m.engine.json")
+    assert_holds(read_manifest(Path("m.engine")).to_json(), stored("manifest_v1_packed.json"))
+    assert mgym("inspect", "m.engine", "--json").json["packing"] == {"row_length": 32, "ladder": [1, 2]}
+
+
 def test_export_metadata_1(mgym):
     found = mgym("inspect", FIXTURES / "export_v1.model", "--json").json["export"]
     assert_holds(found, {"axis_limits": {"sequence": {"min": 1, "default": 6}}, "value_ranges": {"input": {"high": 9}}})

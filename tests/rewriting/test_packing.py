@@ -11,7 +11,7 @@ from modelgym_cli.graph.packing import rows
 from modelgym_cli.graph.source import Source
 from modelgym_cli.rewriting.packing import pack
 from tests.support.graphs import mlp, rewritten
-from tests.support.text_encoders import WIDTH, text_encoder
+from tests.support.text_encoders import HEADS, text_encoder
 
 
 def test_a_model_with_no_mask_is_refused():
@@ -38,10 +38,13 @@ def test_the_source_stays_as_it_is():
     assert str(source.model) == before
 
 
-def test_the_check_catches_a_head_that_counts_the_padding():
-    head = ("kept = Mul(h, column) \n y = ReduceMean<axes = [1], keepdims = 0>(kept)", f"batch, {WIDTH}")
-    with pytest.raises(InputError, match="'y' changes by"):
-        pack(Source.open(text_encoder(head=head)), 24)
+def test_the_check_catches_a_head_that_treats_wide_batches_otherwise():
+    nodes = f"""{HEADS["mean"][0].replace("y =", "mean =")}
+        limit = Constant<value = int64 {{9}}>()
+        is_wide = Greater(length, limit)
+        y = Where(is_wide, mean, total)"""
+    with pytest.raises(InputError, match=r"'y' changes by .* of 2 tokens"):
+        pack(Source.open(text_encoder(head=(nodes, HEADS["mean"][1]))), 24)
 
 
 def test_the_check_catches_texts_that_see_each_other(monkeypatch):

@@ -29,16 +29,24 @@ HEADS = {
         y = ReduceMax<axes = [1], keepdims = 0>(kept)""",
         f"batch, {WIDTH}",
     ),
+    "last": (
+        """tokens = ReduceSum<keepdims = 1>(attention_mask, axis1)
+        last = Sub(tokens, one_index)
+        y = GatherND<batch_dims = 1>(h, last)""",
+        f"batch, {WIDTH}",
+    ),
     "masked tokens": ("y = Mul(h, column)", f"batch, sequence, {WIDTH}"),
 }
 
 
-def text_encoder(path="m.onnx", *, embed=LEARNED, masking=ADDED_MASK, head=HEADS["tokens"], inputs="", outputs=""):
+def text_encoder(
+    path="m.onnx", *, embed=LEARNED, masking=ADDED_MASK, head=HEADS["tokens"], inputs="", outputs="", mask_type="int64"
+):
     """Save it. `embed` makes `x` from `words`, `masking` makes `masked` from `scores`, and `head` makes `y`."""
     nodes, shape = head
     return write(
         path,
-        f"""encoder (int64[batch, sequence] input_ids, int64[batch, sequence] attention_mask {inputs})
+        f"""encoder (int64[batch, sequence] input_ids, {mask_type}[batch, sequence] attention_mask {inputs})
             => (float[{shape}] y {outputs}) {{
             shape = Shape(input_ids)
             length = Gather(shape, one_index)

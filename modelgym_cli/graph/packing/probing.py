@@ -111,9 +111,10 @@ class Survey:
         axes = self.axes(value)
         return axes[:1] == (TEXTS,) and all(axis.is_fixed for axis in axes[1:])
 
-    def keeps_its_values(self, value: ir.Value) -> bool:
-        """Return whether a tensor holds the same numbers, however often, for any number and length of texts."""
-        return np.array_equal(np.unique(self.samples[value]), np.unique(self._few_samples[value]))
+    def keeps_its_values(self, value: ir.Value, on_full_row: Array) -> bool:
+        """Return whether a tensor holds the same numbers, however often, in both batches and for a full row."""
+        numbers = np.unique(on_full_row)
+        return all(np.array_equal(np.unique(each[value]), numbers) for each in (self._few_samples, self.samples))
 
     def changes_with_padding(self, value: ir.Value) -> bool:
         """Return whether more padding is seen to change a result for a text, or for its real tokens."""

@@ -47,8 +47,7 @@ def pack_trunk(editor: Editor, survey: Survey, split: Split, nodes: Sequence[ir.
         for index, value in enumerate(node.inputs)
         if value in survey.varying and value not in survey.content
     ]
-    sides = list({value for _, _, value in uses if survey.token_axes(value)})
-    (full_row,) = survey.probe(sides, [[rows.length]])
+    (full_row,) = survey.probe([value for _, _, value in uses], [[rows.length]])
     rewriter = _Rewriter(editor, survey, rows, full_row)
     for node, index, value in uses:
         rewriter.replace_side(node, index, value)
@@ -78,7 +77,7 @@ class _Rewriter:
         survey = self._survey
         if not survey.token_axes(side):
             is_shape = index > 0 and op_of(node) in _TAKES_A_SHAPE
-            is_steady = survey.keeps_its_values(side)
+            is_steady = survey.keeps_its_values(side, self._full_row[side])
             if side in survey.from_mask or not survey.is_regular(side) or not (is_shape or is_steady):
                 raise cannot_pack(node, f"reads '{side.name}', which depends on the length of the text")
             return

@@ -130,7 +130,9 @@ def _keeps_tokens_apart(node: ir.Node, survey: Survey) -> bool:
     if op == "Slice":
         # Exporters write `x[:]` as a Slice too.
         pairs = zip(survey.axes(data), survey.axes(result), strict=True)
-        return all(before.is_fixed or before == after for before, after in pairs)
+        steps = constant_array(input_at(node, 4))
+        is_reversed = steps is not None and (steps < 0).any()
+        return not is_reversed and all(before.is_fixed or before == after for before, after in pairs)
     if op == "Gather" and data not in survey.varying:
         return True
     axes, along = survey.axes(data), _axes_worked_along(node, survey)

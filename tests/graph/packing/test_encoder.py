@@ -25,6 +25,14 @@ EMBEDDINGS = {
         placed = Mul(turned, places)
         x = Transpose<perm = [1, 0, 2]>(placed)""",
     "masked": "x = Mul(words, column)",
+    # This is how transformers gives token types to a model that is exported without them.
+    "a buffer read by each text": """texts = Slice(shape, axis0, axis1)
+        width = Shape(bias_table)
+        buffer_shape = Concat<axis = 0>(texts, width)
+        buffer = Expand(bias_table, buffer_shape)
+        picked = GatherElements<axis = 1>(buffer, input_ids)
+        offsets = Unsqueeze(picked, axis2)
+        x = Add(words, offsets)""",
 }
 MASKINGS = {
     "overwritten": "is_padding = Cast<to = 9>(drop) \n masked = Where(is_padding, filler, scores)",
@@ -32,6 +40,15 @@ MASKINGS = {
         is_key = Cast<to = 9>(keys)
         is_seen = And(is_near, is_key)
         masked = Where(is_seen, scores, filler)""",
+    "causal": """is_earlier = GreaterOrEqual(offset, zero)
+        is_key = Cast<to = 9>(keys)
+        is_seen = And(is_earlier, is_key)
+        masked = Where(is_seen, scores, filler)""",
+    "queries picked by distance": """square = Shape(scores)
+        index = Expand(distance, square)
+        relative = GatherElements<axis = -1>(q, index)
+        biased = Add(scores, relative)
+        masked = Add(biased, additive)""",
     "bias": "bias = Gather(bias_table, distance) \n biased = Add(scores, bias) \n masked = Add(biased, additive)",
     "bias in the mask": """bias = Gather(bias_table, distance)
         both = Add(bias, additive)
@@ -60,6 +77,23 @@ REFUSED = {
         {"head": ("y = ReduceMean<axes = [1], keepdims = 0>(h)", PER_TEXT)},
         "'node_y' .* without the mask",
     ),
+    "a mean that counts the padding": (
+        {
+            "head": (
+                "kept = Mul(h, column) \n mean = ReduceMean<axes = [1], keepdims = 0>(kept) \n y = Neg(mean)",
+                PER_TEXT,
+            )
+        },
+        "'node_mean' .* how much padding",
+    ),
+    "padding that can never win": (
+        {"head": ("is_real = Cast<to = 9>(column) \n y = Where(is_real, h, filler)", HEADS["tokens"][1])},
+        "'node_y' .* gives -10000 for the padding",
+    ),
+    "queries picked by position": (
+        {"masking": MASKINGS["queries picked by distance"].replace("distance", "count")},
+        "'node_relative' .* reads 'index'",
+    ),
     "second token": ({"head": ("y = Gather<axis = 1>(h, one_index)", PER_TEXT)}, "'node_y' .* without the mask"),
     "unmasked attention": ({"masking": "masked = Mul(scores, one)"}, "'node_p' .* mask does not reach"),
     "positions from the end": (
@@ -79,6 +113,24 @@ REFUSED = {
         {"embed": "scale = Cast<to = 1>(length) \n x = Div(words, scale)"},
         "'node_x' .* depends on the length",
     ),
+    "scale of long texts only": (
+        {
+            "embed": """limit = Constant<value = int64 {9}>()
+                is_long = Greater(length, limit)
+                extra = Cast<to = 1>(is_long)
+                scale = Add(one, extra)
+                x = Div(words, scale)"""
+        },
+        "'node_x' .* depends on the length",
+    ),
+    "reversed text": (
+        {
+            "embed": """back = Constant<value = int64[1] {-1}>()
+                start = Constant<value = int64[1] {-1000}>()
+                x = Slice(words, back, start, axis1, back)"""
+        },
+        "'node_x' .* mixes tokens",
+    ),
     "attention as an output": ({"outputs": ", float[batch, sequence, sequence] p"}, "its output 'p'"),
 }
 
@@ -87,7 +139,7 @@ REFUSED = {
 def test_heads(head):
     packed = assert_same_as_each_text_alone(text_encoder(head=HEADS[head])).signature
     widths = {spec.name: spec.shape[1] for spec in packed.inputs}
-    assert widths.get("mgym.tokens") == {"first": 1, "sliced": 1, "mean": 24, "max": 24}.get(head)
+    assert widths.get("mgym.tokens") == {"first": 1, "sliced": 1, "mean": 24, "max": 24, "last": 24}.get(head)
     assert [spec.name for spec in packed.outputs] == ["y" if "mgym.tokens" in widths else "y.packed"]
 
 
@@ -99,6 +151,13 @@ def test_positions(embed):
 @pytest.mark.parametrize("masking", MASKINGS)
 def test_masks(masking):
     assert_same_as_each_text_alone(text_encoder(masking=MASKINGS[masking]))
+
+
+@pytest.mark.parametrize(("mask_type", "stored"), [("bool", "int32"), ("float", "int32"), ("int64", "int64")])
+def test_segments_are_integers_whatever_the_mask_is(mask_type, stored):
+    embed = "size = Shape(keep) \n wide = Expand(input_ids, size) \n x = Gather(word_table, wide)"
+    path = text_encoder(embed=embed, head=HEADS["mean"], mask_type=mask_type)
+    assert assert_same_as_each_text_alone(path).signature.inputs[1].dtype == stored
 
 
 @pytest.mark.parametrize("head", ["first", "mean"])
@@ -130,6 +189,9 @@ def test_refusals_name_the_node(case):
         ("mpnet", None, "pooling_mode_mean_tokens"),
         ("modernbert", "ModernBertModel", "pooling_mode_cls_token"),
         ("electra", None, None),
+        ("deberta-v2", None, None),
+        ("t5", "T5EncoderModel", "pooling_mode_max_tokens"),
+        ("qwen3", "Qwen3Model", "pooling_mode_lasttoken"),
     ],
 )
 def test_exported_encoders(mgym, architecture, model_class, pooling):
