@@ -11,7 +11,7 @@ from modelgym_cli.api.verify.cases import Case, Cases
 from modelgym_cli.api.verify.expectation import Expectation
 from modelgym_cli.api.verify.invariants import invariants_of
 from modelgym_cli.api.verify.neighbours import (
-    copies_by_step,
+    counts_by_step,
     in_other_company,
     repeated,
     short_texts,
@@ -214,11 +214,11 @@ class Comparison:
             replace(case, name=f"{case.name}, cut short, other company"), together, in_other_company(run, texts)
         )
         # Each step of the ladder has kernels of its own, which the cases may never reach.
-        for rows, copies in copies_by_step(texts, self._packing).items():
+        for rows, count in counts_by_step(texts, self._packing).items():
             self.stages[StageName.COMPANY].add(
                 replace(case, name=f"{case.name}, cut short, repeated to fill {rows} rows"),
-                Expected(outputs=repeated(before, copies), batch=copies * len(texts[mask])),
-                run(repeated(texts, copies)),
+                Expected(outputs=repeated(before, count), batch=count),
+                run(repeated(texts, count)),
             )
 
 

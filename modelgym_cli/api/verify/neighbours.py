@@ -1,6 +1,8 @@
 """Runs the same texts among different ones, to show that a packed model keeps the texts of a row apart."""
 
-import itertools
+import bisect
+import math
+import sys
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
@@ -17,6 +19,7 @@ _SHARES = np.array([1 / 3, 1 / 4, 1 / 5, 1 / 6, 1 / 8, 1 / 10, 1 / 12, 1 / 16])
 _TEXTS = np.arange(len(_SHARES))
 # Texts lie in order of length, so these halves alternate along a row.
 _HALVES = (_TEXTS[0::2], _TEXTS[1::2])
+# Two texts run alone, and the rest in threes.
 _OTHER_COMPANY = (_TEXTS[:1], _TEXTS[1:2], _TEXTS[2::2], _TEXTS[3::2])
 
 
@@ -53,20 +56,26 @@ def in_other_company(run: Callable[[Feed], Feed], texts: Feed) -> Feed:
     return _join([run(_select(texts, group)) for group in _OTHER_COMPANY], _OTHER_COMPANY)
 
 
-def copies_by_step(texts: Feed, packing: Packing) -> dict[int, int]:
-    """Return how many copies of the texts make a run of each of the ladder's row counts, where any number does."""
+def counts_by_step(texts: Feed, packing: Packing) -> dict[int, int]:
+    """Return how many texts, taken in turn from these, make a run of each of the ladder's row counts, if any do."""
+
+    def rows_for(count: int) -> int:
+        run = next(packing.runs(repeated(texts, count)))
+        return run.size.rows if len(run.texts) == count else sys.maxsize
+
+    lengths = real_lengths(texts[packing.mask])
     found = {}
-    for copies in itertools.count(1) if packing.ladder else ():
-        run, *overflow = packing.runs(repeated(texts, copies))
-        if overflow or run.size.rows > packing.ladder[-1]:
-            break
-        found[run.size.rows] = copies
+    for rows in packing.ladder:
+        counts = range(1, math.ceil(rows * packing.row_length / lengths.mean()) + len(lengths))
+        most_that_fit = bisect.bisect_right(counts, rows, key=rows_for)
+        if most_that_fit and rows_for(most_that_fit) == rows:
+            found[rows] = most_that_fit
     return found
 
 
-def repeated(feed: Feed, copies: int) -> Feed:
-    """Return the feed's rows over and over."""
-    return {name: np.concatenate([array] * copies) for name, array in feed.items()}
+def repeated(feed: Feed, count: int) -> Feed:
+    """Return the feed's rows over and over, until there are `count` of them."""
+    return {name: array[np.arange(count) % len(array)] for name, array in feed.items()}
 
 
 def _select(feed: Feed, rows: Array) -> Feed:

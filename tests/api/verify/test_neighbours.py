@@ -3,7 +3,7 @@
 import pytest
 
 from modelgym_cli import ShapeSettings, verify
-from modelgym_cli.api.verify.neighbours import short_texts
+from modelgym_cli.api.verify.neighbours import counts_by_step, short_texts
 from modelgym_cli.cpu.model import CpuModel
 from modelgym_cli.graph.source import Source
 from modelgym_cli.tensors.packing import PackedRunner
@@ -58,6 +58,13 @@ def test_any_case_gives_texts_that_share_rows(lengths):
     packing = packed_graphs.runner().packing
     (run,) = packing.runs(short_texts(texts(lengths, 32), packing))
     assert run.feed["attention_mask.segments"].max(axis=1).min() > 1
+
+
+@pytest.mark.parametrize("lengths", [[32], [1], [3, 32, 9]])
+def test_any_case_reaches_each_step_of_the_ladder(lengths):
+    ladder = (1, 2, 3, 5, 8, 12, 16)
+    packing = packed_graphs.runner(packed_graphs.profiles(16, ladder)).packing
+    assert tuple(counts_by_step(short_texts(texts(lengths, 32), packing), packing)) == ladder
 
 
 def test_with_no_engine_the_packed_graph_is_checked_and_inspect_gives_the_ladder(mgym):
