@@ -5,19 +5,18 @@ import logging
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from enum import StrEnum
 from pathlib import Path
 from typing import Any
 
-from modelgym_cli.data.audio import AUDIO_SUFFIXES, audio_batches
-from modelgym_cli.data.images import IMAGE_SUFFIXES, image_batches
-from modelgym_cli.data.numpy_files import NPY_MAGIC, read_arrays
+from modelgym_cli.data.audio import audio_batches
+from modelgym_cli.data.images import image_batches
+from modelgym_cli.data.numpy_files import read_arrays
 from modelgym_cli.data.processor import Processor
+from modelgym_cli.data.sources import Kind, find_samples
 from modelgym_cli.data.text import Truncation, tokenized
-from modelgym_cli.data.text_records import TEXT_SUFFIXES, read_records
+from modelgym_cli.data.text_records import read_records
 from modelgym_cli.data.tool_files import read_polygraphy, read_test_data_set
-from modelgym_cli.errors import InputError, listing
-from modelgym_cli.files.inputs import read_head
+from modelgym_cli.errors import InputError
 from modelgym_cli.settings.data import DataOptions, DataSource
 from modelgym_cli.settings.shapes import AxisRange
 from modelgym_cli.tensors.batching import CPU_BATCH, batch_range, first_rows
@@ -27,32 +26,11 @@ from modelgym_cli.tensors.signature import Signature
 _log = logging.getLogger(__name__)
 
 
-class _Kind(StrEnum):
-    ARRAYS = "arrays"
-    IMAGES = "images"
-    AUDIO = "audio"
-    TEXT = "text"
-    POLYGRAPHY = "polygraphy"
-
-
-# In a folder the first kind present is the data, so a labels.txt beside images is passed over.
-_SUFFIXES = {
-    _Kind.ARRAYS: (".npz", ".npy"),
-    _Kind.IMAGES: IMAGE_SUFFIXES,
-    _Kind.AUDIO: AUDIO_SUFFIXES,
-    _Kind.TEXT: TEXT_SUFFIXES,
-    _Kind.POLYGRAPHY: (".json",),
-}
 _OPTIONS_USED = {
-    _Kind.IMAGES: ("processor", "mean", "std"),
-    _Kind.AUDIO: ("processor",),
-    _Kind.TEXT: ("column", "processor"),
+    Kind.IMAGES: ("processor", "mean", "std"),
+    Kind.AUDIO: ("processor",),
+    Kind.TEXT: ("column", "processor"),
 }
-_ZIP_MAGIC = b"PK\x03\x04"
-_FORMATS = (
-    "Give .npz, .npy, Polygraphy's .json, .txt, .jsonl, .csv, images, .wav, .flac, .ogg, .mp3, "
-    "or a folder of one of them."
-)
 
 
 @dataclass(frozen=True)
@@ -129,62 +107,29 @@ class SampleReader:
             test_data_sets = sorted(file.parent for file in path.rglob("input_0.pb"))
             if test_data_sets:
                 return (read_test_data_set(folder, self.signature.inputs) for folder in test_data_sets)
-            kind, files = _sample_files_in(path)
-        else:
-            kind = _kind_of(path)
-            files = [path]
+        kind, files = find_samples(path)
         for name, value in vars(self.options).items():
             if value is not None and name not in _OPTIONS_USED.get(kind, ()):
                 _log.warning("--%s has no effect on %s, which holds %s.", name, path, kind)
-        return self._read_files(kind, files)
+        return self._read_files(kind, _interleave_folders(files))
 
-    def _read_files(self, kind: _Kind, files: Sequence[Path]) -> Iterator[Feed]:
+    def _read_files(self, kind: Kind, files: Sequence[Path]) -> Iterator[Feed]:
         inputs = self.signature.inputs
         batch = batch_range(inputs, self.batch)
-        if kind is _Kind.ARRAYS:
+        if kind is Kind.ARRAYS:
             return itertools.chain.from_iterable(read_arrays(file, inputs, batch) for file in files)
-        if kind is _Kind.POLYGRAPHY:
+        if kind is Kind.POLYGRAPHY:
             return itertools.chain.from_iterable(read_polygraphy(file) for file in files)
         if batch is None:
             raise InputError(
                 f"The model's inputs share no batch axis, so {kind} cannot fill them.", "Give a .npz file."
             )
-        if kind is _Kind.IMAGES:
+        if kind is Kind.IMAGES:
             return image_batches(files, self.signature, self.options, self.processor, batch, self.ranges)
-        if kind is _Kind.AUDIO:
+        if kind is Kind.AUDIO:
             return audio_batches(files, self.signature, self.processor, batch, self.ranges)
         records = itertools.chain.from_iterable(read_records(file, self.options.column) for file in files)
         return tokenized(records, self.signature, self.processor, batch, self.ranges, self._truncation)
-
-
-def _kind_of(path: Path) -> _Kind:
-    head = read_head(path, "data file")
-    suffix = path.suffix.lower()
-    # A .npz file is a zip archive, but so is a PyTorch checkpoint.
-    if head.startswith((NPY_MAGIC, _ZIP_MAGIC)) and suffix != ".pt":
-        return _Kind.ARRAYS
-    for kind, suffixes in _SUFFIXES.items():
-        if suffix in suffixes:
-            return kind
-    raise InputError(f"mgym does not read samples from a file like {path}.", _FORMATS)
-
-
-def _sample_files_in(folder: Path) -> tuple[_Kind, list[Path]]:
-    """Return the kind of samples that a folder and its subfolders hold, and the files of that kind."""
-    files = [file for file in sorted(folder.rglob("*")) if file.is_file() and not _is_hidden(file.relative_to(folder))]
-    for kind, suffixes in _SUFFIXES.items():
-        chosen = [file for file in files if file.suffix.lower() in suffixes]
-        if not chosen:
-            continue
-        others = [file.name for file in files if file.suffix.lower() not in suffixes]
-        if others:
-            _log.info("Reading %d files of %s from %s, and not %s", len(chosen), kind, folder, listing(others))
-        return kind, _interleave_folders(chosen)
-    raise InputError(f"The folder {folder} holds no samples.", _FORMATS)
-
-
-def _is_hidden(path: Path) -> bool:
-    return any(part.startswith((".", "__MACOSX")) for part in path.parts)
 
 
 def _interleave_folders(files: Sequence[Path]) -> list[Path]:

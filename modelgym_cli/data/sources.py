@@ -1,0 +1,76 @@
+"""Finds the files that --data names, and what kind of samples they hold."""
+
+import logging
+from enum import StrEnum
+from pathlib import Path
+
+from modelgym_cli.data.audio import AUDIO_SUFFIXES
+from modelgym_cli.data.images import IMAGE_SUFFIXES
+from modelgym_cli.data.numpy_files import NPY_MAGIC
+from modelgym_cli.data.text_records import TEXT_SUFFIXES
+from modelgym_cli.errors import InputError, listing
+from modelgym_cli.files.inputs import read_head
+
+_log = logging.getLogger(__name__)
+
+
+class Kind(StrEnum):
+    """What a file of samples holds."""
+
+    ARRAYS = "arrays"
+    IMAGES = "images"
+    AUDIO = "audio"
+    TEXT = "text"
+    POLYGRAPHY = "polygraphy"
+
+
+# In a folder the first kind present is the data, so a labels.txt beside images is passed over.
+_SUFFIXES = {
+    Kind.ARRAYS: (".npz", ".npy"),
+    Kind.IMAGES: IMAGE_SUFFIXES,
+    Kind.AUDIO: AUDIO_SUFFIXES,
+    Kind.TEXT: TEXT_SUFFIXES,
+    Kind.POLYGRAPHY: (".json",),
+}
+_ZIP_MAGIC = b"PK\x03\x04"
+_FORMATS = (
+    "Give .npz, .npy, Polygraphy's .json, .txt, .jsonl, .csv, images, .wav, .flac, .ogg, .mp3, "
+    "or a folder of one of them."
+)
+
+
+def find_samples(path: Path) -> tuple[Kind, list[Path]]:
+    """Return the kind of samples that a file or a folder holds, and the files of that kind in sorted order."""
+    if path.is_dir():
+        return _sample_files_in(path)
+    return _kind_of(path), [path]
+
+
+def _kind_of(path: Path) -> Kind:
+    head = read_head(path, "data file")
+    suffix = path.suffix.lower()
+    # A .npz file is a zip archive, but so is a PyTorch checkpoint.
+    if head.startswith((NPY_MAGIC, _ZIP_MAGIC)) and suffix != ".pt":
+        return Kind.ARRAYS
+    for kind, suffixes in _SUFFIXES.items():
+        if suffix in suffixes:
+            return kind
+    raise InputError(f"mgym does not read samples from a file like {path}.", _FORMATS)
+
+
+def _sample_files_in(folder: Path) -> tuple[Kind, list[Path]]:
+    """Return the kind of samples that a folder and its subfolders hold, and the files of that kind."""
+    files = [file for file in sorted(folder.rglob("*")) if file.is_file() and not _is_hidden(file.relative_to(folder))]
+    for kind, suffixes in _SUFFIXES.items():
+        chosen = [file for file in files if file.suffix.lower() in suffixes]
+        if not chosen:
+            continue
+        others = [file.name for file in files if file.suffix.lower() not in suffixes]
+        if others:
+            _log.info("Reading %d files of %s from %s, and not %s", len(chosen), kind, folder, listing(others))
+        return kind, chosen
+    raise InputError(f"The folder {folder} holds no samples.", _FORMATS)
+
+
+def _is_hidden(path: Path) -> bool:
+    return any(part.startswith((".", "__MACOSX")) for part in path.parts)
