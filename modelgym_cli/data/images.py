@@ -1,13 +1,15 @@
 """Turns image files into a model's input, by its processor's settings or by --mean and --std."""
 
-from collections.abc import Iterable, Iterator, Mapping
+import io
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from modelgym_cli.data.processor import Processor, read_settings
+from modelgym_cli.data.image_settings import ImageSettings, Normalization, read_image_settings
+from modelgym_cli.data.processor import Processor
 from modelgym_cli.errors import InputError, first_line, listing, require
 from modelgym_cli.settings.data import DataOptions
 from modelgym_cli.settings.shapes import AxisRange
@@ -37,22 +39,55 @@ def image_batches(
     ranges: Mapping[str, AxisRange],
 ) -> Iterator[Feed]:
     """Yield batches of images, resized, cropped and normalized for a model with one NCHW or NHWC input."""
-    spec = signature.inputs[0]
-    channel_axis = _channel_axis(signature)
-    settings = _preprocessing_settings(spec, options, processor)
-    is_channels_first = channel_axis == 1
-    height_axis = 2 if is_channels_first else 1
-    shape = _ImageShape(
-        channels=_axis_size(spec, channel_axis, ranges),
-        height=_axis_size(spec, height_axis, ranges),
-        width=_axis_size(spec, height_axis + 1, ranges),
-    )
+    reader = ImageReader(signature, options, processor, ranges)
     for group in chunks(paths, batch.opt):
-        images = [_resize_and_crop(_open_image(path, shape.channels), shape, settings) for path in group]
-        pixels = _normalized(np.stack(images), settings)
-        if is_channels_first:
+        yield fill_batch(reader.stack([reader.prepare(path) for path in group]), batch)
+
+
+@dataclass(frozen=True, kw_only=True)
+class PreparedImage:
+    """An image that has been resized and cropped for the model."""
+
+    pixels: Array
+    original_size: tuple[int, int]
+    """The width and height of the upright image, as it was given."""
+
+
+class ImageReader:
+    """Prepares images for a model with one NCHW or NHWC input."""
+
+    def __init__(
+        self, signature: Signature, options: DataOptions, processor: Processor, ranges: Mapping[str, AxisRange]
+    ) -> None:
+        self._spec = spec = signature.inputs[0]
+        channel_axis = _channel_axis(signature)
+        self._is_channels_first = channel_axis == 1
+        height_axis = 2 if self._is_channels_first else 1
+        self._shape = _ImageShape(
+            channels=_axis_size(spec, channel_axis, ranges),
+            height=_axis_size(spec, height_axis, ranges),
+            width=_axis_size(spec, height_axis + 1, ranges),
+        )
+        if spec.is_float or options.mean is not None or processor.feature_settings():
+            self._settings = read_image_settings(processor, options)
+        else:
+            self._settings = ImageSettings(stated={}, normalization=Normalization())
+
+    def prepare(self, image: Any) -> PreparedImage:
+        """Decode, resize and crop a path, a file's bytes, a Pillow image or an array. Threads may call it at once."""
+        opened = _open_image(image, self._shape.channels)
+        pixels = _resize_and_crop(opened, self._shape, self._settings.stated)
+        return PreparedImage(pixels=pixels, original_size=opened.size)
+
+    def stack(self, prepared: Sequence[PreparedImage]) -> Feed:
+        """Return one batch in the model's layout and type."""
+        pixels = np.stack([image.pixels for image in prepared])
+        if self._spec.is_float:
+            normalization = self._settings.normalization
+            pixels = pixels * np.array(normalization.scale, np.float32) + np.array(normalization.offset, np.float32)
+        if self._is_channels_first:
             pixels = pixels.transpose(0, 3, 1, 2)
-        yield fill_batch({spec.name: pixels}, batch)
+        return {self._spec.name: np.ascontiguousarray(pixels, self._spec.dtype)}
 
 
 def _channel_axis(signature: Signature) -> int:
@@ -65,17 +100,6 @@ def _channel_axis(signature: Signature) -> int:
     raise InputError(f"Images cannot fill this model's inputs: {shapes}.", "Give the samples as a .npz file.")
 
 
-def _preprocessing_settings(spec: TensorSpec, options: DataOptions, processor: Processor) -> dict[str, Any]:
-    """Return how to prepare the pixels, with the keys of a preprocessor_config.json."""
-    if options.mean is not None:
-        # A mean above 1 is in the pixels' own units.
-        rescale = max(options.mean) <= 1 and max(options.std or ()) <= 1
-        return {"do_rescale": rescale, "image_mean": options.mean, "image_std": options.std}
-    if not spec.is_float:
-        return {"do_rescale": False}
-    return read_settings(processor.required("preprocessor_config.json", "An image", ", or --mean and --std"))
-
-
 def _axis_size(spec: TensorSpec, index: int, ranges: Mapping[str, AxisRange]) -> int:
     axis = spec.axes[index]
     if isinstance(axis, int):
@@ -86,12 +110,16 @@ def _axis_size(spec: TensorSpec, index: int, ranges: Mapping[str, AxisRange]) ->
     return ranges[name].opt
 
 
-def _open_image(path: Path, channels: int) -> Any:
+def _open_image(path: Any, channels: int) -> Any:
     """Return an upright Pillow image in 8-bit RGB or grey."""
     pillow = require("PIL.Image", "data", "Reading images")
     operations = require("PIL.ImageOps", "data", "Reading images")
+    if isinstance(path, np.ndarray):
+        path = pillow.fromarray(path)
+    if isinstance(path, pillow.Image):
+        return operations.exif_transpose(path).convert("RGB" if channels == 3 else "L")
     try:
-        with pillow.open(path) as opened:
+        with pillow.open(io.BytesIO(path) if isinstance(path, bytes) else path) as opened:
             image = operations.exif_transpose(opened)
             if image.mode.startswith("I"):
                 # Pillow would clip 16-bit grey at 255.
@@ -128,19 +156,3 @@ def _scaled_to_cover(size: tuple[int, int], shape: _ImageShape, shortest_edge: i
     width, height = size
     scale = max(shortest_edge, shape.width, shape.height) / min(size)
     return max(shape.width, int(width * scale + 1e-6)), max(shape.height, int(height * scale + 1e-6))
-
-
-def _normalized(pixels: Array, settings: Mapping[str, Any]) -> Array:
-    values = pixels.astype(np.float32)
-    if settings.get("do_rescale", True):
-        values *= settings.get("rescale_factor", 1 / 255)
-    if settings.get("do_normalize", True) and "image_mean" in settings:
-        mean = np.array(settings["image_mean"], np.float32).ravel()
-        std = np.array(settings["image_std"], np.float32).ravel()
-        if not {mean.size, std.size} <= {1, values.shape[-1]}:
-            raise InputError(
-                f"The mean and std have {mean.size} and {std.size} values for {values.shape[-1]} channels.",
-                "Give --mean and --std one value, or one for each channel.",
-            )
-        values = (values - mean) / std
-    return values

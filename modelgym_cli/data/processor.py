@@ -8,7 +8,13 @@ from typing import Any
 
 from modelgym_cli.errors import InputError, first_line, listing, require
 
-PROCESSOR_FILES = ("tokenizer.json", "tokenizer_config.json", "preprocessor_config.json")
+PROCESSOR_FILES = (
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "preprocessor_config.json",
+    "processor_config.json",
+    "config.json",
+)
 
 
 @dataclass(frozen=True)
@@ -61,6 +67,33 @@ class Processor:
             f"{purpose} needs the model's {name}, which is not in {self.hub_id or listing(self.places)}.",
             f"Add --processor with the model's Hub id or folder{alternative}.",
         )
+
+    def feature_settings(self) -> dict[str, Any]:
+        """Return the settings of the image processor or audio feature extractor. They are empty if there is none."""
+        # transformers 5 nests them in processor_config.json, and prefers those.
+        joint = read_settings(self.file("processor_config.json"))
+        nested = joint.get("image_processor") or joint.get("feature_extractor")
+        return nested or read_settings(self.file("preprocessor_config.json"))
+
+    def config(self) -> dict[str, Any]:
+        """Return the model's config.json. It is empty if there is none."""
+        return read_settings(self.file("config.json"))
+
+    def labels(self) -> tuple[str, ...] | None:
+        """Return the name of each class, by its number, or None if the model's config names none."""
+        config = self.config()
+        # timm keeps a list, and transformers a table that may have gaps.
+        names = config.get("id2label") or dict(enumerate(config.get("label_names") or ()))
+        try:
+            by_number = {int(number): str(name) for number, name in names.items()}
+        except (AttributeError, ValueError) as error:
+            raise InputError(
+                f"The id2label in {self.file('config.json')} is not a table of class numbers and names.",
+                'Write it as {"0": "cat", "1": "dog"}.',
+            ) from error
+        if not by_number:
+            return None
+        return tuple(by_number.get(number, f"LABEL_{number}") for number in range(max(by_number) + 1))
 
 
 def read_settings(path: Path | None) -> dict[str, Any]:

@@ -46,7 +46,8 @@ class Processors:
         return own or joint.get("image_processor") or joint.get("feature_extractor") or _timm_settings(self._config)
 
     def write(self, folder: Path) -> None:
-        """Save the tokenizer and the settings into the folder."""
+        """Save the tokenizer, the settings and the config, which names the labels, into the folder."""
+        self._config.to_json_file(folder / "config.json", use_diff=False)
         if self.tokenizer is not None:
             self.tokenizer.save_pretrained(folder)
         if self.settings:
