@@ -1,0 +1,1 @@
+"""Scores answers against labels, by each task's own metric."""
