@@ -5,7 +5,8 @@ import json
 import logging
 import re
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self, TypedDict
 
@@ -13,6 +14,12 @@ from modelgym_cli.errors import InputError
 from modelgym_cli.files.inputs import sha256_of
 from modelgym_cli.files.json_records import from_record
 from modelgym_cli.files.outputs import folder_lock, temporary_file_for
+from modelgym_cli.formats.engine_processor import (
+    ProcessorRecord,
+    earlier_processors,
+    remove_processor,
+    write_processor,
+)
 from modelgym_cli.formats.rewrite_report import Measurements, PrecisionReport, SdkCapabilities
 from modelgym_cli.settings.precision import PrecisionSettings
 from modelgym_cli.tensors.profiles import Profile, profile_to_json
@@ -113,6 +120,10 @@ class Manifest:
     """A hash that is equal for two builds from the same inputs. None if those cannot be hashed."""
     packing: PackingRecord | None = None
     """Set for an engine that was built with `--pack`."""
+    task: str | None = None
+    """The task that the model was exported for, if mgym exported it."""
+    processor: ProcessorRecord | None = None
+    """The copy of the tokenizer or processor beside the engine. `processor_folder` finds it."""
 
     @property
     def precision_name(self) -> str:
@@ -149,6 +160,8 @@ class Manifest:
             "measurements": self.measurements.to_json(),
             "forms": asdict(self.forms),
             **({"packing": self.packing.to_json()} if self.packing else {}),
+            **({"task": self.task} if self.task else {}),
+            **({"processor": asdict(self.processor)} if self.processor else {}),
         }
 
     @classmethod
@@ -185,12 +198,15 @@ def as_text(manifest: Manifest) -> str:
     return re.sub(r"\[\n[-\d,\s]+\]", lambda numbers: "".join(numbers[0].split()), text) + "\n"
 
 
-def save_engine(path: Path, plan: memoryview, manifest: Manifest) -> None:
-    """Write an engine and its manifest, so that a kill at any moment leaves a matching pair.
+def save_engine(
+    path: Path, plan: memoryview, manifest: Manifest, processor: Mapping[str, bytes] | None = None
+) -> Manifest:
+    """Write an engine, its manifest and its processor's files, so that a kill at any moment leaves a matching set.
 
     Two files cannot be renamed at once. So the new manifest waits under a pending name until the engine is in place,
-    and `read_manifest` takes whichever of the two manifests matches the engine.
+    and `read_manifest` takes whichever of the two manifests matches the engine. Returns the manifest as saved.
     """
+    manifest = replace(manifest, processor=ProcessorRecord.of(path, processor) if processor else None)
     pending = _pending_path(path)
     with temporary_file_for(path) as new_engine, temporary_file_for(pending) as new_manifest:
         new_engine.file.write(plan)
@@ -200,9 +216,45 @@ def save_engine(path: Path, plan: memoryview, manifest: Manifest) -> None:
             if _pending_manifest(path):
                 # An earlier save was killed before its last step.
                 pending.replace(manifest_path(path))
-            new_manifest.commit()
-            new_engine.commit()
-            pending.replace(manifest_path(path))
+            try:
+                write_processor(path, processor or {})
+                new_manifest.commit()
+                new_engine.commit()
+                pending.replace(manifest_path(path))
+            finally:
+                _remove_unused_processors(path)
+    return manifest
+
+
+def _remove_unused_processors(engine: Path) -> None:
+    """Delete the processors of earlier builds, except one that a renamed or copied engine beside it still needs."""
+    folders = earlier_processors(engine)
+    if not folders:
+        return
+    manifests = [file for file in engine.parent.glob("*.json") if file.with_suffix("").is_file()]
+    in_use = set()
+    for file in (*manifests, _pending_path(engine)):
+        with suppress(*_UNREADABLE):
+            record = from_record(json.loads(file.read_bytes())["processor"], ProcessorRecord)
+            in_use.add(record.find(engine))
+    for folder in folders:
+        if folder not in in_use:
+            remove_processor(engine, folder)
+
+
+def processor_folder(engine: Path, manifest: Manifest | None) -> Path | None:
+    """Return the folder with the tokenizer or processor that `build` put beside an engine, or None if there is none.
+
+    Files that have changed since are refused, since they would change the answers in silence.
+    """
+    record = manifest.processor if manifest else None
+    if record is None:
+        return None
+    if folder := record.find(engine):
+        return folder
+    record.refuse_changes(engine, "Copy or build the engine again, or give that folder as --processor.")
+    _log.warning("The folder %s is missing or incomplete. Copy it with %s.", engine.parent / record.folder, engine)
+    return None
 
 
 def read_manifest(engine: Path) -> Manifest | None:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from modelgym_cli.api.build.processor import processor_files
 from modelgym_cli.errors import InputError
 from modelgym_cli.files.inputs import StrPath, sha256_of
 from modelgym_cli.files.outputs import check_outputs, folder_lock
@@ -96,6 +97,7 @@ def tune(
             export_once(schedule, str(model), paths.onnx, export_settings, export_flags)
         source = Source.open(paths.onnx)
         budget.judged_outputs([spec.name for spec in source.signature.outputs])
+        processor = processor_files(source, data_options or DataOptions())
         profile = resolve_profiles(source.signature, base.shapes)[0]
         workload = split_samples(source, profile, data, data_options or DataOptions(), samples)
         facts = [sha256_of(source.files), workload.digest, base.to_json()["shapes"], machine, __version__]
@@ -116,7 +118,7 @@ def tune(
         winner = search.run(workload, pins)
         command = None
         if winner:
-            command = workspace.publish(winner.spec, paths.onnx, paths.engine)
+            command = workspace.publish(winner.spec, paths.onnx, paths.engine, processor)
             if not work_dir:
                 shutil.rmtree(paths.work_dir)
 

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import shlex
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Self
@@ -46,8 +47,8 @@ class Workspace:
         """Return where the engine of this spec is built."""
         return self.folder / f"{_short_hash(spec.to_json())}.engine"
 
-    def publish(self, spec: BuildSpec, onnx: Path, engine: Path) -> str:
-        """Copy the winner out to `engine`, and return the `mgym build` line that makes it again.
+    def publish(self, spec: BuildSpec, onnx: Path, engine: Path, processor: Mapping[str, bytes]) -> str:
+        """Copy the winner out to `engine` with its processor's files, and return the `mgym build` line for it.
 
         Its calibration samples are copied beside it, since the workspace may be removed.
         """
@@ -61,7 +62,7 @@ class Workspace:
             save_feeds(samples, load_feeds(self.calibration))
             manifest = replace(manifest, settings={**manifest.settings, "calib_data": str(samples)})
             spec = replace(spec, precision=replace(spec.precision, calib_data=samples))
-        save_engine(engine, memoryview(built.read_bytes()), manifest)
+        save_engine(engine, memoryview(built.read_bytes()), manifest, processor)
         return shlex.join(["mgym", "build", str(onnx), *spec.to_flags(), "-o", str(engine)])
 
 

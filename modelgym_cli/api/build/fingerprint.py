@@ -2,10 +2,10 @@
 
 import hashlib
 import json
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
-from modelgym_cli.data.processor import PROCESSOR_FILES
 from modelgym_cli.files.inputs import read_head, sha256_of
 from modelgym_cli.graph.source import Source
 from modelgym_cli.settings.build import BuildSpec
@@ -16,7 +16,7 @@ from modelgym_cli.trt.sdk import load_sdk
 from modelgym_cli.version import __version__
 
 
-def fingerprint_of(spec: BuildSpec, source: Source, source_hash: str) -> str | None:
+def fingerprint_of(spec: BuildSpec, source: Source, source_hash: str, processor: Mapping[str, bytes]) -> str | None:
     """Return a hash of the input files' content, the settings, the SDK and the GPU.
 
     The result is None if the calibration data is a Python iterable, whose content cannot be known beforehand.
@@ -27,7 +27,8 @@ def fingerprint_of(spec: BuildSpec, source: Source, source_hash: str) -> str | N
     if precision.calib_table is not None:
         # A missing table is refused here, since hashing would pass over it.
         read_head(Path(precision.calib_table), "calibration table")
-    file_hashes = [sha256_of([file]) for file in sorted(_input_files(spec, source)) if file.is_file()]
+    files = [*precision.files, *map(Path, spec.builder.plugin)]
+    file_hashes = [sha256_of([file]) for file in sorted(files) if file.is_file()]
     # Files count by their content, so their paths are left out.
     precision_record = {**precision.to_json(), "calib_data": None, "calib_table": None}
     gpu = find_gpu(spec.device)
@@ -40,15 +41,7 @@ def fingerprint_of(spec: BuildSpec, source: Source, source_hash: str) -> str | N
     }
     if spec.shapes.pack:
         facts["pack"] = [True]
+    if processor:
+        facts["processor"] = [[name, hashlib.sha256(processor[name]).hexdigest()] for name in sorted(processor)]
     # The settings count by their repr, so renaming or adding a field makes every existing engine look out of date.
     return hashlib.sha256(json.dumps(facts, default=repr, sort_keys=True).encode()).hexdigest()
-
-
-def _input_files(spec: BuildSpec, source: Source) -> list[Path]:
-    """Return the files, apart from the model, that the build may read."""
-    files = [*spec.precision.files, *map(Path, spec.builder.plugin)]
-    processor = source.processor(spec.precision.data_options)
-    if spec.precision.calib_data is not None:
-        for folder in processor.places:
-            files += [Path(folder, name) for name in PROCESSOR_FILES]
-    return files

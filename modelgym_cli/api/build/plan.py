@@ -10,6 +10,7 @@ from modelgym_cli.api.build.packed import PackedBuild
 from modelgym_cli.api.build.weakly_typed import prepare_weakly_typed
 from modelgym_cli.api.compile import compile_model
 from modelgym_cli.errors import listing
+from modelgym_cli.formats.export_metadata import ExportMetadata
 from modelgym_cli.formats.manifest import Manifest, describe_plan
 from modelgym_cli.graph.analysis.signature import read_signature
 from modelgym_cli.graph.io.saving import save_model
@@ -60,6 +61,7 @@ def build_plan(
         _warn_of_known_sdk_bugs(compiler, graph)
         plan = compile_model(compiler, graph.model, profiles, weak_typing)
 
+    exported = ExportMetadata.from_properties(source.model.metadata_props)
     manifest = Manifest(
         source={"path": str(source.files[0]), "sha256": source_hash},
         engine=describe_plan(plan),
@@ -73,6 +75,7 @@ def build_plan(
         measurements=graph.measurements,
         forms=sdk.capabilities,
         meta=spec.meta,
+        task=exported.task if exported else None,
     )
     return plan, packing.as_padded(manifest) if packing else manifest
 

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from modelgym_cli.api.verify.results import VerifyResult
-from modelgym_cli.formats.manifest import Manifest, manifest_path
+from modelgym_cli.formats.manifest import Manifest, manifest_path, processor_folder
 
 
 @dataclass(frozen=True)
@@ -23,15 +23,23 @@ class BuildResult:
     skipped: bool = False
     """Whether the engine was already there, built from the same inputs."""
 
+    @property
+    def processor(self) -> Path | None:
+        """The folder beside the engine that holds the tokenizer or processor, if the model has one."""
+        return processor_folder(self.engine, self.manifest)
+
     def __fspath__(self) -> str:
         return str(self.engine)
 
     def to_json(self) -> dict[str, Any]:
         """Return what `mgym build --json` prints."""
         record = self.manifest.to_json()
+        processor = self.processor
         return {
             "engine": str(self.engine),
             "manifest": str(manifest_path(self.engine)),
+            "processor": str(processor) if processor else None,
+            "task": self.manifest.task,
             "bytes": self.manifest.engine["bytes"],
             "precision": self.manifest.precision_name,
             "precision_report": record["precision"],

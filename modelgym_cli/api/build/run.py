@@ -8,6 +8,7 @@ from typing import Any
 
 from modelgym_cli.api.build.fingerprint import fingerprint_of
 from modelgym_cli.api.build.plan import build_plan
+from modelgym_cli.api.build.processor import processor_files
 from modelgym_cli.api.build.results import BuildResult
 from modelgym_cli.api.verify.check import run_check
 from modelgym_cli.api.verify.request import VerifyRequest
@@ -15,6 +16,7 @@ from modelgym_cli.api.verify.results import VerifyResult
 from modelgym_cli.errors import InputError, MgymError, UnavailableError
 from modelgym_cli.files.inputs import StrPath, sha256_of
 from modelgym_cli.files.outputs import check_outputs
+from modelgym_cli.formats.engine_processor import check_processor_place
 from modelgym_cli.formats.manifest import Manifest, manifest_path, read_manifest, save_engine
 from modelgym_cli.graph.io.loading import load_model
 from modelgym_cli.graph.source import Source
@@ -62,14 +64,15 @@ def build_engine(
     if check:
         _refuse_unusable_check(check, source, delete_onnx)
     source_hash = sha256_of(source.files)
-    fingerprint = fingerprint_of(spec, source, source_hash)
+    processor = processor_files(source, spec.precision.data_options)
+    check_processor_place(engine, processor)
+    fingerprint = fingerprint_of(spec, source, source_hash, processor)
 
     manifest = _manifest_if_unchanged(engine, fingerprint, save_onnx) if skip_unchanged else None
     skipped = manifest is not None
     if manifest is None:
         plan, manifest = build_plan(spec, source, source_hash=source_hash, save_onnx=save_onnx, logger=logger)
-        manifest = replace(manifest, fingerprint=fingerprint)
-        save_engine(engine, plan, manifest)
+        manifest = save_engine(engine, plan, replace(manifest, fingerprint=fingerprint), processor)
         # The plan is as large as the weights, and verifying loads it again.
         del plan
 
@@ -98,9 +101,10 @@ def _manifest_if_unchanged(engine: Path, fingerprint: str | None, save_onnx: Pat
         _log.warning("--skip-unchanged has no effect with --save-onnx, or with data that is not in files.")
         return None
     manifest = read_manifest(engine) if engine.is_file() else None
-    if manifest is not None and manifest.fingerprint == fingerprint:
-        return manifest
-    return None
+    if manifest is None or manifest.fingerprint != fingerprint:
+        return None
+    has_lost_processor = manifest.processor is not None and manifest.processor.find(engine) is None
+    return None if has_lost_processor else manifest
 
 
 def _refuse_unusable_check(check: PostBuildCheck, source: Source, delete_onnx: bool) -> None:

@@ -1,0 +1,62 @@
+"""Gathers the files that let an engine read texts, images or audio, and name its labels, with no ONNX file."""
+
+import logging
+from pathlib import Path
+
+from modelgym_cli.data.processor import PROCESSOR_FILES, Processor, read_settings
+from modelgym_cli.errors import InputError, listing
+from modelgym_cli.graph.source import Source
+from modelgym_cli.settings.data import DataOptions
+
+_log = logging.getLogger(__name__)
+
+_CONFIG = "config.json"
+# A speech model's tokenizer is its vocabulary alone.
+_FILES = tuple(dict.fromkeys((*PROCESSOR_FILES, _CONFIG, "vocab.json", "added_tokens.json", "special_tokens_map.json")))
+# Many programs have a config.json. A model's has one of these keys.
+_MODEL_CONFIG_KEYS = frozenset({"architectures", "id2label", "model_type", "pretrained_cfg"})
+
+
+def processor_files(source: Source, options: DataOptions) -> dict[str, bytes]:
+    """Return the content of each file of the model's processor, by name. A model may have none."""
+    paths = _paths_of(source.processor(options))
+    if options.processor is not None:
+        if not paths:
+            raise InputError(
+                f"--processor {options.processor} holds no tokenizer or processor.",
+                f"Give a folder or a Hub id that has one of {listing(PROCESSOR_FILES)}.",
+            )
+        # The labels are the model's own, whichever checkpoint lends it a tokenizer.
+        if own_config := _paths_of(source.processor(DataOptions())).get(_CONFIG):
+            paths.setdefault(_CONFIG, own_config)
+    try:
+        return {name: path.read_bytes() for name, path in paths.items()}
+    except OSError as error:
+        raise InputError(f"Cannot read {error.filename}: {error.strerror}.", "Check its permissions.") from error
+
+
+def _paths_of(processor: Processor) -> dict[str, Path]:
+    paths, failures = {}, {}
+    for name in _FILES:
+        try:
+            path = processor.file(name)
+        except InputError as error:
+            # Offline, the Hub's cache may hold only the files that were needed before.
+            failures[name] = error
+            continue
+        if path and (name != _CONFIG or _is_model_config(path)):
+            paths[name] = path
+    if failures and not paths:
+        raise next(iter(failures.values()))
+    if failures:
+        _log.warning("The Hub did not say whether %s has %s.", processor.hub_id, listing(failures))
+    return paths
+
+
+def _is_model_config(path: Path) -> bool:
+    try:
+        return not _MODEL_CONFIG_KEYS.isdisjoint(read_settings(path))
+    except (InputError, OSError) as error:
+        _log.warning("%s is not readable, so it is not copied beside the engine.", path)
+        _log.debug("%s", error)
+        return False
