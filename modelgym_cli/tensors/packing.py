@@ -11,7 +11,7 @@ A packed model describes itself by its tensors' names. With L for the static len
 """
 
 import sys
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -76,7 +76,7 @@ class Packing:
             raise _malformed(f"it has {len(masks)} inputs whose names end in '{SEGMENTS_SUFFIX}'")
         self.mask = masks[0].removesuffix(SEGMENTS_SUFFIX)
         self.row_length = _static_width(self._specs[POSITIONS])
-        self._columns = np.arange(_static_width(self._specs[TOKENS])) if TOKENS in self._specs else None
+        self._gathered_width = _static_width(self._specs[TOKENS]) if TOKENS in self._specs else None
         self._packed_outputs = [spec.name for spec in outputs]
 
         self.inputs = tuple(
@@ -96,7 +96,8 @@ class Packing:
         """Yield the runs that a feed needs, packing each only when it is asked for. The feed conforms to `inputs`."""
         lengths = self._lengths(feed[self.mask])
         flat = {name: array.reshape(-1, *array.shape[2:]) for name, array in feed.items() if name != self.mask}
-        for placement in place(lengths, self.row_length, self._most or RunSize(rows=_NO_LIMIT, texts=_NO_LIMIT)):
+        most = self._most or RunSize(rows=_NO_LIMIT, texts=_NO_LIMIT)
+        for placement in place(lengths, self.row_length, most, self.ladder):
             yield self._pack(flat, feed[self.mask].shape, placement, lengths[placement.texts])
 
     def unpack(self, run: PackedRun, outputs: Feed, results: Feed) -> None:
@@ -113,6 +114,20 @@ class Packing:
                     results[name] = np.zeros((*run.batch_shape, *array.shape[2:]), array.dtype)
                 flat_shape = (-1, *array.shape[2:])
                 results[name].reshape(flat_shape)[run.padded_index] = array.reshape(flat_shape)[run.packed_index]
+
+    def rerun_non_finite(self, feed: Feed, results: Feed, run: Callable[[Feed], Feed]) -> None:
+        """Run alone each text whose result is not finite, since a NaN spreads to the other texts of its row."""
+        texts = len(feed[self.mask])
+        is_finite = np.ones(texts, bool)
+        for array in results.values():
+            if array.dtype.kind == "f":
+                is_finite &= np.isfinite(array).reshape(texts, -1).all(axis=1)
+        if texts == 1:
+            return
+        for text in np.flatnonzero(~is_finite):
+            alone = run({name: array[text : text + 1] for name, array in feed.items()})
+            for name, array in alone.items():
+                results[name][text] = array[0]
 
     def _lengths(self, mask: Array) -> Array:
         """Return each text's tokens, or refuse the first row that cannot be packed."""
@@ -151,18 +166,20 @@ class Packing:
         rows = placement.starts // self.row_length
         segments = np.arange(1, len(rows) + 1) - rows.searchsorted(rows)
 
-        values = {name: array.take(padded_index, axis=0) for name, array in flat.items()}
-        values[self.mask + SEGMENTS_SUFFIX] = segments.repeat(lengths)
-        values[POSITIONS] = positions
+        # Each array is made once and then filled in place, since a large temporary costs more than the arithmetic.
         feed = {}
-        for name, tokens in values.items():
+
+        def scatter(name: str, tokens: Array) -> None:
             packed = np.zeros((size.rows * self.row_length, *tokens.shape[1:]), self._specs[name].dtype)
-            packed[packed_index] = tokens.astype(packed.dtype, copy=False)
+            packed[packed_index] = tokens
             feed[name] = packed.reshape(size.rows, self.row_length, *tokens.shape[1:])
-        if self._columns is not None:
-            indices = np.where(self._columns < lengths[:, None], placement.starts[:, None] + self._columns, -1)
-            # Clipping makes the filler texts repeat the last real one.
-            feed[TOKENS] = indices.astype(self._specs[TOKENS].dtype).take(np.arange(size.texts), axis=0, mode="clip")
+
+        for name, array in flat.items():
+            scatter(name, array.take(padded_index, axis=0))
+        scatter(self.mask + SEGMENTS_SUFFIX, segments.repeat(lengths))
+        scatter(POSITIONS, positions)
+        if self._gathered_width:
+            feed[TOKENS] = self._token_indices(placement.starts, lengths, size.texts)
         return PackedRun(
             feed=feed,
             size=size,
@@ -171,6 +188,16 @@ class Packing:
             padded_index=padded_index,
             packed_index=packed_index,
         )
+
+    def _token_indices(self, starts: Array, lengths: Array, texts: int) -> Array:
+        """Return `mgym.tokens` with `texts` rows. The rows that only fill it repeat the last real text."""
+        dtype = self._specs[TOKENS].dtype
+        order = np.arange(texts)
+        starts, lengths = (each.astype(dtype).take(order, mode="clip")[:, None] for each in (starts, lengths))
+        columns = np.arange(self._gathered_width or 0, dtype=dtype)
+        indices: Array = starts + columns
+        np.putmask(indices, columns >= lengths, -1)
+        return indices
 
     def _padded_profile(self, profile: Profile) -> Profile:
         """Return the padded shapes that hold as many full-length texts as the profile has rows."""
@@ -194,9 +221,17 @@ class PackedRunner:
 
     def run(self, inputs: Mapping[str, Any], *, poison_outputs: bool = False) -> Feed:
         """Run any number of texts, and return their results in the same order."""
+        feed = conform(inputs, self.inputs, round_floats=True)
+        results = self._run(feed, poison_outputs)
+        # A second run would hide the NaN of an output that was left unwritten.
+        if not poison_outputs:
+            self.packing.rerun_non_finite(feed, results, self._run)
+        return results
+
+    def _run(self, feed: Feed, poison: bool = False) -> Feed:
         results: Feed = {}
-        for run in self.packing.runs(conform(inputs, self.inputs, round_floats=True)):
-            self.packing.unpack(run, self._inner.run(run.feed, poison_outputs=poison_outputs), results)
+        for run in self.packing.runs(feed):
+            self.packing.unpack(run, self._inner.run(run.feed, poison_outputs=poison), results)
         return results
 
 

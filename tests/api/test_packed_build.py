@@ -30,7 +30,12 @@ def plan_profiles(**shapes):
 
 @pytest.mark.parametrize(
     ("shapes", "ladder"),
-    [({}, [1, 4, 8, 12, 16, 24, 32]), ({"max_batch": 1}, []), ({"pins": [{"batch": 9}, {"batch": 3}]}, [3, 9])],
+    [
+        ({}, [1, 4, 8, 12, 16, 32]),
+        ({"max_batch": 100}, [1, 4, 8, 12, 16, 32, 64, 100]),
+        ({"max_batch": 1}, []),
+        ({"pins": [{"batch": 9}, {"batch": 3}]}, [3, 9]),
+    ],
 )
 def test_the_ladder(shapes, ladder):
     general, *exact = plan_profiles(**shapes)

@@ -23,6 +23,21 @@ HEADS = {
         y = Div(total, tokens)""",
         f"batch, {WIDTH}",
     ),
+    "sum under a widened mask": (
+        """full = Shape(h)
+        wide = Expand(column, full)
+        kept = Mul(wide, h)
+        y = ReduceSum(kept, axis1)""",
+        f"batch, 1, {WIDTH}",
+    ),
+    "sum weighted by position": (
+        """place = Cast<to = 1>(query_places)
+        weights = Mul(column, place)
+        kept = Mul(h, weights)
+        total = ReduceSum<keepdims = 0>(kept, axis1)
+        y = Div(total, filler)""",
+        f"batch, {WIDTH}",
+    ),
     "max": (
         """is_real = Cast<to = 9>(column)
         kept = Where(is_real, h, filler)

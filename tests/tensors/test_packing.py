@@ -1,9 +1,12 @@
 import numpy as np
+import onnx_ir as ir
 import pytest
 
 from modelgym_cli import InputError, ShapeProfile
+from modelgym_cli.cpu.model import CpuModel
+from modelgym_cli.graph.source import Source
 from modelgym_cli.tensors.feeds import shapes_of
-from modelgym_cli.tensors.packing import POSITIONS, TOKENS, Packing, is_packed
+from modelgym_cli.tensors.packing import POSITIONS, TOKENS, PackedRunner, Packing, is_packed
 from modelgym_cli.tensors.profiles import best_profile
 from modelgym_cli.tensors.signature import TensorSpec
 from tests.support import packed_graphs
@@ -91,3 +94,20 @@ def test_no_texts_and_a_model_that_only_looks_packed_are_refused():
         packed_graphs.runner().run(texts([]))
     with pytest.raises(InputError, match="marks the model as packed"):
         Packing([TensorSpec(POSITIONS, "int32", (None, 4))], [])
+
+
+def test_a_nan_in_one_text_stays_in_that_text():
+    source = Source.open(packed_graphs.packed("packed.onnx"))
+    table = source.model.graph.initializers["table"]
+    weights = table.const_value.numpy().copy()
+    weights[99] = np.nan
+    table.const_value = ir.tensor(weights, name="table")
+    runner = PackedRunner(CpuModel.exact(source.model))
+    feed = texts([5, 4, 3], 8)
+    feed["input_ids"] %= 99
+    feed["input_ids"][1, 2] = 99
+    assert np.isnan(runner.run(feed, poison_outputs=True)["mean"]).all()
+    results = runner.run(feed)
+    assert np.isnan(results["mean"][1]).all()
+    others = {name: array[[0, 2]] for name, array in feed.items()}
+    packed_graphs.assert_matches_padded({name: array[[0, 2]] for name, array in results.items()}, others)

@@ -16,6 +16,12 @@ def test_texts_of_usual_lengths_fill_their_rows_and_never_overlap():
     assert lengths.sum() / (128 * sum(run.rows for run in runs)) >= 0.97
 
 
+@pytest.mark.parametrize(("rows", "runs"), [(13, [13]), (33, [32, 1]), (48, [32, 16]), (49, [49]), (97, [64, 32, 1])])
+def test_rows_just_above_a_step_take_a_second_run(rows, runs):
+    placed = place(np.full(rows, 128), 128, RunSize(rows=64, texts=1024), ladder=(1, 4, 8, 12, 16, 32, 64))
+    assert [run.rows for run in placed] == runs
+
+
 def test_a_run_ends_when_it_has_its_most_texts():
     runs = place(np.ones(20, int), 32, RunSize(rows=2, texts=8))
     assert [(run.rows, len(run.texts)) for run in runs] == [(1, 8), (1, 8), (1, 4)]

@@ -1,6 +1,5 @@
 """Chooses a packed engine's profiles, and describes it in its manifest as the padded model that it stands for."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Self
@@ -14,8 +13,9 @@ from modelgym_cli.tensors.packing import TOKENS
 from modelgym_cli.tensors.profiles import Profile
 from modelgym_cli.tensors.signature import Signature, TensorSpec
 
-# The ladder's row counts after 1, as shares of the largest. Each costs build time, so there are few.
-_LADDER = (1 / 8, 1 / 4, 3 / 8, 1 / 2, 3 / 4, 1)
+# The ladder's lowest row counts, after which they double. Each costs build time, so there are few. A batch that lies
+# between two high ones is split into two runs.
+_LOW_STEPS = (1, 4, 8, 12, 16)
 _USUAL_TEXTS_IN_A_ROW = 4
 # Texts that are shorter than this on average leave rows unfilled.
 _SHORTEST_MEAN_LENGTH = 8
@@ -87,5 +87,12 @@ def _ladder(profiles: Sequence[Profile]) -> tuple[int, ...]:
                 f"With --pack, a pin is up to {most} rows of {length} tokens, and one is {rows} rows of {tokens}.",
                 "Pin only the batch, up to --max-batch. Or drop --pin, since a packed engine has a ladder of its own.",
             )
-    counts = {rows for rows, _ in pins} or {1, *(math.ceil(most * share) for share in _LADDER)}
+    counts = {rows for rows, _ in pins} or _default_steps(most)
     return tuple(sorted(counts)) if most > 1 else ()
+
+
+def _default_steps(most: int) -> set[int]:
+    steps = list(_LOW_STEPS)
+    while steps[-1] < most:
+        steps.append(2 * steps[-1])
+    return {min(step, most) for step in steps}

@@ -2,7 +2,6 @@
 
 import bisect
 import math
-import sys
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
@@ -60,8 +59,7 @@ def counts_by_step(texts: Feed, packing: Packing) -> dict[int, int]:
     """Return how many texts, taken in turn from these, make a run of each of the ladder's row counts, if any do."""
 
     def rows_for(count: int) -> int:
-        run = next(packing.runs(repeated(texts, count)))
-        return run.size.rows if len(run.texts) == count else sys.maxsize
+        return sum(run.size.rows for run in packing.runs(repeated(texts, count)))
 
     lengths = real_lengths(texts[packing.mask])
     found = {}

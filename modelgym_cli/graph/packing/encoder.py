@@ -40,7 +40,7 @@ def pack_encoder(model: ir.Model, mask_name: str, length: int, probe: Probe) -> 
     if len(per_token) < len(graph.outputs):
         tokens = _add_input(graph, TOKENS, _TEXTS, 1 if reads_first_tokens_only(survey, split) else length)
         still_packed = split.encoder | ancestors(output.producer() for output in per_token)
-        head = HeadCopier(editor, survey, split, tokens, still_packed)
+        head = HeadCopier(editor, survey, split, segments=segments, tokens=tokens, still_packed=still_packed)
         for index, output in enumerate(graph.outputs):
             if output not in per_token:
                 graph.outputs[index] = copy = head.copy(output)

@@ -3,7 +3,8 @@
     before:  head(hidden, mask)
     after:   head(hidden.reshape(rows * L, ...)[tokens], tokens >= 0)
 
-A head that reads only first tokens gets only those, and takes over what follows the last attention.
+A head that reads only first tokens gets only those, and takes over what follows the last attention. Mean pooling
+gathers only one token too, from a product that has given each token the mean of its own text.
 """
 
 from collections.abc import Collection, Sequence
@@ -14,6 +15,7 @@ import onnx_ir as ir
 
 from modelgym_cli.graph.editing import READS_SHAPE_ONLY, Editor, inputs_of, op_of
 from modelgym_cli.graph.packing.probing import Survey, cannot_pack
+from modelgym_cli.graph.packing.sums import summed_tensor
 from modelgym_cli.graph.packing.trunk import Split, picks_first_token
 
 
@@ -30,19 +32,27 @@ class HeadCopier:
     """
 
     def __init__(
-        self, editor: Editor, survey: Survey, split: Split, tokens: ir.Value, still_packed: Collection[ir.Node]
+        self,
+        editor: Editor,
+        survey: Survey,
+        split: Split,
+        *,
+        segments: ir.Value,
+        tokens: ir.Value,
+        still_packed: Collection[ir.Node],
     ) -> None:
         self._editor = editor
         self._survey = survey
         self._split = split
+        self._segments = segments
         self._tokens = tokens
         self._still_packed = still_packed
         self._first_only = reads_first_tokens_only(survey, split)
-        self._indices = tokens
+        self._firsts = self._indices = tokens
         if not self._first_only:
-            # A text's own first token stands in for its padding, so not even a NaN can come from another text.
-            first = self._add("Slice", tokens, *(self._integers([each]) for each in (0, 1, 1)))
-            self._indices = self._add("Max", tokens, first)
+            self._firsts = self._add("Slice", tokens, *(self._integers([each]) for each in (0, 1, 1)))
+            # A text's own first token stands in for its padding.
+            self._indices = self._add("Max", tokens, self._firsts)
         self._copies: dict[ir.Value, ir.Value] = {}
         self.gathered: list[ir.Value] = []
         """The trunk's tensors that the head reads."""
@@ -58,6 +68,8 @@ class HeadCopier:
                 self._copies[value] = self._add("Cast", is_real, to=int(value.dtype or 0))
             elif node is None or self._is_handed_over(value, node):
                 self._copies[value] = self._gather(value)
+            elif (summed := self._summed_in_rows(node)) is not None:
+                self._copies[value] = self._sum_of_each_text(summed, keeps_axis=self._rank(value) == 3)
             else:
                 self._copy_node(node)
         return self._copies[value]
@@ -80,6 +92,28 @@ class HeadCopier:
         self.gathered.append(value)
         widths = [axis.factor for axis in self._survey.axes(value)[2:]]
         return self._add("Gather", self._add("Reshape", value, self._integers([-1, *widths])), self._indices)
+
+    def _summed_in_rows(self, node: ir.Node) -> ir.Value | None:
+        """Return the trunk's tensor of which this node is the masked sum, if it is one."""
+        summed = summed_tensor(node, self._survey) if node in self._split.poolings else None
+        producer = None if summed is None else summed.producer()
+        if summed is None or producer is None or not self._is_handed_over(summed, producer):
+            return None
+        return summed
+
+    def _sum_of_each_text(self, value: ir.Value, keeps_axis: bool) -> ir.Value:
+        """Return each text's mean times its length. The mean comes first, since a sum could overflow in 16 bits."""
+        self.gathered.append(value)
+        one, two, fp32 = self._integers([1]), self._integers([2]), int(ir.DataType.FLOAT)
+        of_row, of_column = (self._add("Unsqueeze", self._segments, axis) for axis in (two, one))
+        is_same_text = self._add("Cast", self._add("Equal", of_row, of_column), to=fp32)
+        shares = self._add("Div", is_same_text, self._add("ReduceSum", is_same_text, two))
+        width = self._survey.axes(value)[2].factor
+        flat = self._add("Reshape", self._add("MatMul", shares, value), self._integers([-1, width]))
+        means = self._add("Gather", flat, self._add("Squeeze", self._firsts, one))
+        lengths = self._add("ReduceSum", self._add("Cast", self.copy(self._survey.mask), to=fp32), one)
+        sums = self._add("Mul", means, lengths)
+        return self._add("Unsqueeze", sums, one) if keeps_axis else sums
 
     def _copy_node(self, node: ir.Node) -> None:
         op, data = op_of(node), inputs_of(node)[0]

@@ -98,7 +98,7 @@ def picks_first_token(node: ir.Node, survey: Survey) -> bool:
         return False
     operands = [constant_scalar(value) for value in node.inputs[1:]]
     if op_of(node) == "Gather":
-        return operands == [0] and _axes_worked_along(node, survey) == [1]
+        return operands == [0] and axes_worked_along(node, survey) == [1]
     return op_of(node) == "Slice" and operands in ([0, 1, 1], [0, 1, 1, 1])
 
 
@@ -135,11 +135,11 @@ def _keeps_tokens_apart(node: ir.Node, survey: Survey) -> bool:
         return not is_reversed and all(before.is_fixed or before == after for before, after in pairs)
     if op == "Gather" and data not in survey.varying:
         return True
-    axes, along = survey.axes(data), _axes_worked_along(node, survey)
+    axes, along = survey.axes(data), axes_worked_along(node, survey)
     return bool(axes and along) and all(axes[index].is_fixed for index in along)
 
 
-def _axes_worked_along(node: ir.Node, survey: Survey) -> Sequence[int]:
+def axes_worked_along(node: ir.Node, survey: Survey) -> Sequence[int]:
     """Return the axes of the first input along which the node combines or picks values, or none if unknown."""
     op, rank = op_of(node), len(survey.axes(inputs_of(node)[0]))
     if not rank:

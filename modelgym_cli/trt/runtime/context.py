@@ -113,6 +113,10 @@ class Context:
             self._bind(placeholders, {})
         fill(self._views)
         self._launch(is_repeat, poison)
+        return self.finish_in_place()
+
+    def finish_in_place(self) -> Feed:
+        """Wait for the queued run, then return the outputs' own buffers, which the next run overwrites."""
         self._device.synchronize()
         return {spec.name: self._views[spec.name] for spec in self._outputs}
 

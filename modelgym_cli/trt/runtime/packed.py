@@ -33,7 +33,15 @@ class PackedPipeline:
         self._profiles = profiles
 
     def run(self, feed: Feed, poison: bool) -> Feed:
-        """Return the padded results. While one run is on the GPU, the last is unpacked and the next is packed.
+        """Return the padded results of any number of texts."""
+        results = self._run(feed, poison)
+        # A second run would hide the NaN of an output that was left unwritten.
+        if not poison:
+            self.packing.rerun_non_finite(feed, results, self._run)
+        return results
+
+    def _run(self, feed: Feed, poison: bool = False) -> Feed:
+        """Take the texts through the engine. While one run is on the GPU, the last is unpacked and the next is packed.
 
         Only one run is ever in flight, since the next may need the same context and so the same pinned buffers.
         """
@@ -51,7 +59,7 @@ class PackedPipeline:
             # The buffers of a run in flight must not be rewritten or freed by whatever comes next.
             self._device.synchronize()
             raise
-        self.packing.unpack(current, context.finish(), results)
+        self.packing.unpack(current, context.finish_in_place(), results)
         return results
 
     def gpu_times(self, feed: Feed, repeats: int) -> list[float]:

@@ -139,7 +139,7 @@ REFUSED = {
 def test_heads(head):
     packed = assert_same_as_each_text_alone(text_encoder(head=HEADS[head])).signature
     widths = {spec.name: spec.shape[1] for spec in packed.inputs}
-    assert widths.get("mgym.tokens") == {"first": 1, "sliced": 1, "mean": 24, "max": 24, "last": 24}.get(head)
+    assert widths.get("mgym.tokens") == {"first": 1, "sliced": 1, "tokens": None, "masked tokens": None}.get(head, 24)
     assert [spec.name for spec in packed.outputs] == ["y" if "mgym.tokens" in widths else "y.packed"]
 
 
@@ -204,3 +204,12 @@ def test_exported_encoders(mgym, architecture, model_class, pooling):
     # ModernBERT's window reaches 64 tokens to each side, so this row is longer than that.
     assert_same_as_each_text_alone("m.onnx", length=96)
     assert mgym("verify", "m.onnx", "--no-engine", "--pack", "--max-batch=4", "--json").json["passed"]
+
+
+@pytest.mark.parametrize(
+    ("head", "gathers_tokens"), [("mean", False), ("sum under a widened mask", False), ("max", True)]
+)
+def test_a_masked_sum_is_taken_on_the_rows(head, gathers_tokens):
+    graph = pack(Source.open(text_encoder(head=HEADS[head])), 24).model.graph
+    indices = [node.inputs[1].producer() for node in graph if node.op_type == "Gather"]
+    assert any(node is not None and node.op_type == "Max" for node in indices) == gathers_tokens
