@@ -20,7 +20,7 @@ from modelgym_cli.errors import InputError, choices_hint
 from modelgym_cli.formats.rewrite_report import KeptNode, SdkCapabilities
 from modelgym_cli.graph.analysis.dataflow import SELECTS_VALUES, Dataflow
 from modelgym_cli.graph.analysis.magnitudes import Magnitudes, is_float
-from modelgym_cli.graph.editing import READS_SHAPE_ONLY, op_of, opset_of, tensors_of
+from modelgym_cli.graph.editing import READS_SHAPE_ONLY, inputs_of, op_of, opset_of, tensors_of
 from modelgym_cli.graph.precision.cast import apply_types
 from modelgym_cli.graph.precision.exact import DECISIONS, find_exact_nodes
 from modelgym_cli.graph.precision.masks import Masking, rewrite_masks
@@ -30,6 +30,7 @@ from modelgym_cli.graph.precision.patterns import find_centering, find_logs_of_p
 from modelgym_cli.graph.precision.summary import FLOAT_LABELS
 
 _FP32 = ir.DataType.FLOAT
+_RESHAPES = frozenset({"Flatten", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze"})
 
 
 def matching_nodes(model: ir.Model, globs: Sequence[str]) -> dict[ir.Node, str]:
@@ -93,6 +94,9 @@ def convert_floats(
         # TensorRT works out a constant expression once, at build time, so its type is not worth reporting.
         if keep_wider is not None and not facts.magnitudes.folded.issuperset(node.outputs):
             kept.append(KeptNode(name, node.op_type, FLOAT_LABELS[dtype], keep_wider.reason))
+    for node in _reshapes_between_fp32_nodes(facts):
+        del facts.narrowed[node]
+        kept.append(KeptNode(node.name or "", node.op_type, "fp32", "only moves values between nodes in fp32"))
     apply_types(model, facts.narrowed)
     return kept
 
@@ -126,6 +130,21 @@ class _GraphFacts:
             self.loop_state.update(graph.inputs)
         self.narrowed: dict[ir.Node, ir.DataType] = {}
         """The nodes given a 16-bit type so far. They are judged in graph order."""
+
+
+def _reshapes_between_fp32_nodes(facts: _GraphFacts) -> list[ir.Node]:
+    """Return the narrowed nodes that would round an fp32 node's result on its way to other fp32 nodes."""
+    from_fp32: list[ir.Node] = []
+    for node in facts.narrowed:
+        producer = inputs_of(node)[0].producer() if op_of(node) in _RESHAPES else None
+        if producer is not None and (producer not in facts.narrowed or producer in from_fp32):
+            from_fp32.append(node)
+    between: list[ir.Node] = []
+    for node in reversed(from_fp32):
+        readers = [reader for reader in node.outputs[0].consumers() if op_of(reader) not in READS_SHAPE_ONLY]
+        if readers and all(reader not in facts.narrowed or reader in between for reader in readers):
+            between.append(node)
+    return between[::-1]
 
 
 def _computes_with_floats(node: ir.Node) -> bool:

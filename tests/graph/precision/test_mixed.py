@@ -79,3 +79,14 @@ def test_the_log_of_a_probability_stays_finite():
     path, x = write("m.onnx", text, w=normal(8, 8, scale=3)), normal(4, 8)
     assert np.isinf(naive_fp16(path, x=x)).any()
     assert error_of(path, {"x": x})[0] < 2e-3
+
+
+def test_values_are_not_rounded_on_their_way_between_two_nodes_in_fp32():
+    text = """g (float[4, 8] x) => (float[8, 8] y) {
+        h = MatMul(x, w) up = MatMul(h, large) t = Transpose(up) r = Reshape(t, shape)
+        down = MatMul(r, small) y = MatMul(down, w) }"""
+    weights = {"w": normal(8, 8), "large": normal(8, 8, scale=3e4), "small": normal(4, 8, scale=1e-4)}
+    path = write("m.onnx", text, shape=i64([8, 4]), **weights)
+    error, report = error_of(path, {"x": normal(4, 8)}, keep_fp32=["node_up", "node_down"])
+    assert error < 5e-3
+    assert {"node_t", "node_r"} <= set(kept(report))
