@@ -15,7 +15,7 @@ from modelgym_cli.cpu.model import CpuModel
 from modelgym_cli.graph.source import Source
 from modelgym_cli.trt.runtime.ragged import RaggedRunner
 
-PEER, RAGGED, PACKED = "PyTorch varlen", "run_ragged", "packed"
+PEER, RAGGED, PINNED, PACKED = "PyTorch varlen", "run_ragged", "run_ragged on pin auto", "packed"
 TEXTS = 512
 CALL_SIZES = (TEXTS, 32)
 MASK = "attention_mask"
@@ -45,7 +45,12 @@ def cut_to_longest(texts: Feed) -> Feed:
 
 def engine_builder(route: str) -> TensorRTBuilder:
     """Return the builder of a route's engine. `run_ragged` gets the engine that release 0.1 built."""
-    return TensorRTBuilder(pack=True, max_batch=128) if route == PACKED else TensorRTBuilder(fitted_gelu=False)
+    settings = {
+        RAGGED: {"fitted_gelu": False},
+        PINNED: {"pins": "auto"},
+        PACKED: {"pack": True, "max_batch": 128},
+    }
+    return TensorRTBuilder(**settings[route])
 
 
 def prepare(work: Path, model: str, route: str, exported) -> "TextRoute":

@@ -14,7 +14,7 @@ from pathlib import Path
 import text_worker
 from costs import cell, print_costs
 from processes import SPAWN, RouteProcess, start_exports, use_work_folder, wait_until_prepared
-from text_worker import CALL_SIZES, MASK, PACKED, PEER, RAGGED, TEXTS
+from text_worker import CALL_SIZES, MASK, PACKED, PEER, PINNED, RAGGED, TEXTS
 
 from modelgym_cli import diagnose
 
@@ -80,7 +80,9 @@ def main(work: Path, models: list[str], patience: float) -> int:
     rows = []
     for model in models:
         exported = start_exports(work, model, ["mgym"], manager)["mgym"]
-        rows += [Row(work, model, route, exported) for route in (PEER, RAGGED, PACKED)]
+        # A second ladder on the large model would double the time that this takes.
+        pinned = [PINNED] if model == "minilm" else []
+        rows += [Row(work, model, route, exported) for route in (PEER, RAGGED, *pinned, PACKED)]
     wait_until_prepared(rows, patience)
     take_times(rows)
     print_table(rows)
