@@ -1,14 +1,16 @@
 """Tokenizes text into a model's inputs."""
 
+import functools
+import itertools
+import operator
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from modelgym_cli.data.processor import Processor, read_settings
-from modelgym_cli.data.text_records import Record
 from modelgym_cli.errors import InputError, first_line, listing, require
 from modelgym_cli.settings.shapes import AxisRange
 from modelgym_cli.tensors.axes import AxisRole, axis_roles
@@ -37,8 +39,98 @@ class Truncation:
     """How to make room for longer texts."""
 
 
+class SpannedText(NamedTuple):
+    """A text, with the start and end character of each of its tokens. Special tokens have none."""
+
+    text: str
+    spans: dict[int, tuple[int, int]]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Tokens:
+    """The tokens of many texts, end to end and without padding."""
+
+    ids: Array
+    type_ids: Array | None
+    """None where they are all 0."""
+    lengths: Array
+    is_cut: Array
+    """For each text, whether it lost tokens."""
+    spanned: Sequence[SpannedText]
+    """It is empty unless spans were asked for."""
+
+    @functools.cached_property
+    def starts(self) -> Array:
+        """Where each text begins in `ids`."""
+        starts: Array = self.lengths.cumsum() - self.lengths
+        return starts
+
+
+class TextEncoder:
+    """Tokenizes texts and pairs of texts for one model. Threads may share one."""
+
+    def __init__(self, signature: Signature, processor: Processor, max_tokens: int) -> None:
+        self._specs = {spec.name: spec for spec in signature.inputs}
+        self._caches = _kv_cache_inputs(signature)
+        self._contents = _contents_of_inputs(signature, self._caches)
+        ids_input = next(name for name, content in self._contents.items() if content is _Content.IDS)
+        self._valid_ids = signature.value_ranges.get(ids_input)
+        self.has_mask = _Content.MASK in self._contents.values()
+        settings = read_settings(processor.file("tokenizer_config.json"))
+        self._tokenizer = _load_tokenizer(processor)
+        self._pad_id = _pad_id(self._tokenizer, settings)
+        self._tokenizer.no_padding()
+        self._tokenizer.enable_truncation(max_tokens, direction=settings.get("truncation_side", "right"))
+        self._max_tokens = max_tokens
+        self._single_has_types = any(self._tokenizer.encode("a").type_ids)
+
+    def special_tokens(self, *, is_pair: bool) -> int:
+        """Return how many tokens the tokenizer adds to every sample."""
+        return int(self._tokenizer.num_special_tokens_to_add(is_pair))
+
+    def encode(self, texts: Sequence[Any], *, with_spans: bool = False) -> Tokens:
+        """Tokenize strings and pairs of strings, on every core.
+
+        Whatever is done here for each text holds the GIL, so it is left to loops that run in C.
+        """
+        encode = self._tokenizer.encode_batch if with_spans else self._tokenizer.encode_batch_fast
+        encodings = encode(texts)
+        lengths = np.fromiter(map(len, encodings), np.int64, len(encodings))
+        ids = _joined(encodings, _Content.IDS, lengths)
+        _check_vocabulary(ids, self._valid_ids)
+        type_ids = None
+        if _Content.TYPE_IDS in self._contents.values() and (self._single_has_types or set(map(type, texts)) != {str}):
+            type_ids = _joined(encodings, _Content.TYPE_IDS, lengths)
+        is_cut = lengths >= self._max_tokens
+        is_cut[is_cut] = [bool(encodings[index].overflowing) for index in np.flatnonzero(is_cut)]
+        spanned = list(map(_spanned, texts, encodings)) if with_spans else []
+        return Tokens(ids=ids, type_ids=type_ids, lengths=lengths, is_cut=is_cut, spanned=spanned)
+
+    def feed(self, tokens: Tokens, rows: Array, length: int) -> Feed:
+        """Return the model's inputs for the texts with these numbers, padded on the right to `length`."""
+        lengths = tokens.lengths[rows]
+        is_real = np.arange(length) < lengths[:, None]
+        ends = lengths.cumsum()
+        places = np.arange(ends[-1]) + (tokens.starts[rows] - (ends - lengths)).repeat(lengths)
+        feed = {}
+        for name, content in self._contents.items():
+            array = feed[name] = np.zeros(is_real.shape, self._specs[name].dtype)
+            if content is _Content.IDS:
+                array.fill(self._pad_id)
+                array[is_real] = tokens.ids[places]
+            elif content is _Content.MASK:
+                array[:] = is_real
+            elif content is _Content.POSITIONS:
+                array[:] = np.arange(length)
+            elif tokens.type_ids is not None:
+                array[is_real] = tokens.type_ids[places]
+        for cache in self._caches:
+            feed[cache.name] = _empty_cache(cache, len(rows))
+        return feed
+
+
 def tokenized(
-    records: Iterable[Record],
+    records: Iterable[tuple[str, ...]],
     signature: Signature,
     processor: Processor,
     batch: AxisRange,
@@ -46,26 +138,26 @@ def tokenized(
     truncation: Truncation,
 ) -> Iterator[Feed]:
     """Yield batches of tokens, cut to the longest sequence allowed and padded to the longest in each batch."""
-    caches = _kv_cache_inputs(signature)
-    contents = _contents_of_inputs(signature, caches)
-    ids_input = next(name for name, content in contents.items() if content is _Content.IDS)
-    lengths = _sequence_lengths(signature.inputs[0], ranges)
-    tokenizer, pad_id = _load_tokenizer(processor)
-    tokenizer.no_padding()
-    tokenizer.enable_truncation(lengths.max)
+    lengths = _sequence_lengths(token_input(signature), ranges)
+    encoder = TextEncoder(signature, processor, lengths.max)
     truncation.max_tokens = lengths.max
     truncation.hint = _truncation_hint(signature, lengths.max)
     for group in chunks(records, batch.opt):
-        encodings = [tokenizer.encode(*record) for record in group]
-        truncation.is_cut += [bool(encoding.overflowing) for encoding in encodings]
-        length = max(lengths.min, *(len(encoding.ids) for encoding in encodings))
-        for encoding in encodings:
-            encoding.pad(length, pad_id=pad_id)
-        feed = {name: _stack(encodings, content) for name, content in contents.items()}
-        _check_vocabulary(feed[ids_input], signature.value_ranges.get(ids_input))
-        for cache in caches:
-            feed[cache.name] = _empty_cache(cache, len(group))
-        yield fill_batch(feed, batch)
+        tokens = encoder.encode([record[0] if len(record) == 1 else record for record in group])
+        truncation.is_cut += tokens.is_cut.tolist()
+        length = max(lengths.min, int(tokens.lengths.max()))
+        yield fill_batch(encoder.feed(tokens, np.arange(len(group)), length), batch)
+
+
+def token_input(signature: Signature) -> TensorSpec:
+    """Return the input that takes the token ids, or raise an error if a tokenizer cannot fill the model's inputs."""
+    contents = _contents_of_inputs(signature, _kv_cache_inputs(signature))
+    return next(spec for spec in signature.inputs if contents.get(spec.name) is _Content.IDS)
+
+
+def takes_tokens(signature: Signature) -> bool:
+    """Return whether any input looks like token ids."""
+    return any(_content_of(spec) is _Content.IDS for spec in signature.inputs)
 
 
 def _kv_cache_inputs(signature: Signature) -> list[TensorSpec]:
@@ -119,14 +211,18 @@ def _truncation_hint(signature: Signature, length: int) -> str:
     return f"A larger --dim {axis}=N keeps more."
 
 
-def _stack(encodings: Sequence[Any], content: _Content) -> Array:
-    if content is _Content.POSITIONS:
-        return np.array([range(len(encoding.ids)) for encoding in encodings])
-    return np.array([getattr(encoding, content) for encoding in encodings])
+def _joined(encodings: Sequence[Any], content: _Content, lengths: Array) -> Array:
+    values = itertools.chain.from_iterable(map(operator.attrgetter(content), encodings))
+    return np.fromiter(values, np.int64, lengths.sum())
+
+
+def _spanned(text: str, encoding: Any) -> SpannedText:
+    is_special = encoding.special_tokens_mask
+    return SpannedText(text, {token: span for token, span in enumerate(encoding.offsets) if not is_special[token]})
 
 
 def _check_vocabulary(ids: Array, valid: ValueRange | None) -> None:
-    if valid and ids.max() > valid.high:
+    if valid and ids.max(initial=0) > valid.high:
         raise InputError(
             f"The tokenizer gives token {ids.max()}, but the model's table ends at {valid.high}.",
             "It belongs to another model. Give the right one with --processor.",
@@ -135,19 +231,22 @@ def _check_vocabulary(ids: Array, valid: ValueRange | None) -> None:
 
 def _empty_cache(spec: TensorSpec, rows: int) -> Array:
     sizes = [axis if isinstance(axis, int) else 0 for axis in spec.axes[1:]]
-    return np.zeros([rows, *sizes])
+    return np.zeros([rows, *sizes], spec.dtype)
 
 
-def _load_tokenizer(processor: Processor) -> tuple[Any, int]:
-    """Return the tokenizer, and the id of its padding token, which is 0 if it names none."""
+def _load_tokenizer(processor: Processor) -> Any:
     tokenizers = require("tokenizers", "data", "Reading text")
     path = processor.required("tokenizer.json", "Text")
     try:
-        tokenizer = tokenizers.Tokenizer.from_file(str(path))
+        return tokenizers.Tokenizer.from_file(str(path))
     except Exception as error:  # The library raises plain Exception.
         raise InputError(f"{path} is damaged: {first_line(error)}", "Export or download it again.") from error
-    pad_token = read_settings(processor.file("tokenizer_config.json")).get("pad_token")
+
+
+def _pad_id(tokenizer: Any, settings: Mapping[str, Any]) -> int:
+    """Return the id of the padding token, which is 0 if the tokenizer names none."""
+    pad_token = settings.get("pad_token")
     if isinstance(pad_token, dict):
         pad_token = pad_token.get("content")
     pad_id = tokenizer.token_to_id(pad_token) if pad_token else None
-    return tokenizer, pad_id or 0
+    return pad_id or 0

@@ -7,18 +7,10 @@ from typing import Any
 import torch
 from safetensors.torch import load_file
 
+from modelgym_cli.data.sentence_config import pooling_modes
 from modelgym_cli.errors import InputError
 from modelgym_cli.export.checkpoint import Checkpoint
 
-# Each pooling mode's config key, in the order in which sentence-transformers concatenates their vectors.
-_MODE_FLAGS = {
-    "cls": "pooling_mode_cls_token",
-    "max": "pooling_mode_max_tokens",
-    "mean": "pooling_mode_mean_tokens",
-    "mean_sqrt_len_tokens": "pooling_mode_mean_sqrt_len_tokens",
-    "weightedmean": "pooling_mode_weightedmean_tokens",
-    "lasttoken": "pooling_mode_lasttoken",
-}
 _USE_FEATURES = "--task feature-extraction exports the token vectors without it."
 
 
@@ -50,7 +42,7 @@ class SentenceHead(torch.nn.Module):
         self.after = torch.nn.Sequential()
         for module in modules:
             if module.kind == "Pooling":
-                self.modes = _pooling_modes(_config(checkpoint, module.folder))
+                self.modes = pooling_modes(_config(checkpoint, module.folder), _USE_FEATURES)
             elif module.kind == "Dense":
                 self.after.extend(_dense_layers(checkpoint, module.folder))
             elif module.kind == "Normalize":
@@ -77,14 +69,6 @@ def _config(checkpoint: Checkpoint, folder: str) -> Mapping[str, Any]:
     if config is None:
         raise InputError(f"{checkpoint.name} lacks {folder}/config.json.", "Copy the whole model folder.")
     return config
-
-
-def _pooling_modes(config: Mapping[str, Any]) -> list[str]:
-    stated = config.get("pooling_mode") or [mode for mode, flag in _MODE_FLAGS.items() if config.get(flag)]
-    modes = [stated] if isinstance(stated, str) else list(stated)
-    if not modes or not set(modes) <= set(_MODE_FLAGS):
-        raise InputError(f"mgym does not know the pooling mode {stated!r}.", _USE_FEATURES)
-    return modes
 
 
 def _pool(mode: str, tokens: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:

@@ -1,0 +1,1 @@
+"""Turns a model's outputs into answers, with one file for each task."""
