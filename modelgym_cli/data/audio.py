@@ -1,16 +1,20 @@
 """Turns audio files into a model's input: the waveform itself, or its processor's features."""
 
+import logging
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from modelgym_cli.data.processor import Processor, read_settings
+from modelgym_cli.data.processor import Processor
 from modelgym_cli.errors import InputError, first_line, require
 from modelgym_cli.settings.shapes import AxisRange
 from modelgym_cli.tensors.batching import fill_batch
 from modelgym_cli.tensors.feeds import Array, Feed
 from modelgym_cli.tensors.signature import Signature
+
+_log = logging.getLogger(__name__)
 
 AUDIO_SUFFIXES = (".flac", ".mp3", ".ogg", ".wav")
 _DEFAULT_RATE = 16_000
@@ -23,49 +27,70 @@ def audio_batches(
     paths: Iterable[Path], signature: Signature, processor: Processor, batch: AxisRange, ranges: Mapping[str, AxisRange]
 ) -> Iterator[Feed]:
     """Yield one recording a batch, since a model without a mask would hear the padding."""
-    config = processor.required("preprocessor_config.json", "Audio")
-    settings = read_settings(config)
-    rate = settings.get("sampling_rate", _DEFAULT_RATE)
-    recordings = (read_audio(path, rate) for path in paths)
-    if len(signature.inputs[0].axes) == 2:
-        feeds = _waveform_feeds(recordings, signature, ranges, normalize=bool(settings.get("do_normalize")))
-    else:
-        feeds = _spectrogram_feeds(recordings, signature, config.parent, rate)
-    for feed in feeds:
-        yield fill_batch(feed, batch)
+    encoder = AudioEncoder(signature, processor, ranges)
+    for path in paths:
+        recording = read_audio(path, encoder.rate)
+        if encoder.longest and len(recording) > encoder.longest:
+            _log.info("Only the first %.3g s of %s fit the model.", encoder.longest / encoder.rate, path)
+        yield fill_batch(encoder.feed(recording), batch)
 
 
-def _waveform_feeds(
-    recordings: Iterable[Array], signature: Signature, ranges: Mapping[str, AxisRange], normalize: bool
-) -> Iterator[Feed]:
-    """Cut or pad each recording to a length that the model takes. Every input after the first is a mask."""
-    spec, *masks = signature.inputs
-    axis = spec.axes[1]
-    lengths = AxisRange(axis, axis, axis) if isinstance(axis, int) else ranges.get(spec.axis_name(1))
-    shortest = lengths.min if lengths else 0
-    longest = lengths.max if lengths else None
-    for recording in recordings:
-        samples = recording[:longest]
-        if normalize:
+class AudioEncoder:
+    """Turns one recording into a batch of one for a model.
+
+    Attributes:
+        rate: The sampling rate that the model takes.
+        shortest: The number of samples to which a shorter recording is padded.
+        longest: The number at which a longer one is cut, if there is one.
+    """
+
+    def __init__(self, signature: Signature, processor: Processor, ranges: Mapping[str, AxisRange]) -> None:
+        self._settings = processor.feature_settings()
+        if not self._settings:
+            processor.required("preprocessor_config.json", "Audio")
+        self.rate: int = self._settings.get("sampling_rate", _DEFAULT_RATE)
+        self._input, *self._others = signature.inputs
+        self.shortest = 0
+        self.longest: int | None = None
+        self._extractor: Any = None
+        if len(self._input.axes) == 2:
+            axis = self._input.axes[1]
+            lengths = AxisRange(axis, axis, axis) if isinstance(axis, int) else ranges.get(self._input.axis_name(1))
+            if lengths:
+                self.shortest, self.longest = lengths.min, lengths.max
+        else:
+            folder = processor.required("preprocessor_config.json", "Audio").parent
+            transformers = require("transformers", "export", "Making spectrograms")
+            self._extractor = transformers.AutoFeatureExtractor.from_pretrained(folder)
+            self.longest = _longest_for_spectrogram(self._settings, self.rate)
+
+    def feed(self, recording: Array) -> Feed:
+        """Return the model's inputs. Beside a waveform, every other input is a mask."""
+        if self._extractor is not None:
+            return self._spectrogram_feed(recording)
+        samples = recording[: self.longest]
+        if self._settings.get("do_normalize"):
             samples = (samples - samples.mean()) / np.sqrt(samples.var() + 1e-7)
-        padding = (0, max(0, shortest - len(samples)))
-        feed = {spec.name: np.pad(samples, padding)[None]}
-        for mask in masks:
+        padding = (0, max(0, self.shortest - len(samples)))
+        feed = {self._input.name: np.pad(samples, padding)[None]}
+        for mask in self._others:
             feed[mask.name] = np.pad(np.ones(len(samples), np.int64), padding)[None]
-        yield feed
+        return feed
 
-
-def _spectrogram_feeds(recordings: Iterable[Array], signature: Signature, folder: Path, rate: int) -> Iterator[Feed]:
-    transformers = require("transformers", "export", "Making spectrograms")
-    extractor = transformers.AutoFeatureExtractor.from_pretrained(folder)
-    spec, *others = signature.inputs
-    for recording in recordings:
-        features = extractor(recording, sampling_rate=rate, return_tensors="np")
-        feed = {spec.name: features[extractor.model_input_names[0]]}
-        for other in others:
+    def _spectrogram_feed(self, recording: Array) -> Feed:
+        features = self._extractor(recording, sampling_rate=self.rate, return_tensors="np")
+        feed = {self._input.name: features[self._extractor.model_input_names[0]]}
+        for other in self._others:
             if other.name in features:
                 feed[other.name] = features[other.name]
-        yield feed
+        return feed
+
+
+def _longest_for_spectrogram(settings: Mapping[str, Any], rate: int) -> int | None:
+    """Return the samples that an extractor keeps. Whisper's states seconds, and AST's frames of 10 ms."""
+    if "chunk_length" in settings:
+        return int(settings["chunk_length"] * rate)
+    return settings["max_length"] * rate // 100 if "max_length" in settings else None
 
 
 def read_audio(path: Path, rate: int) -> Array:

@@ -115,3 +115,9 @@ def sha256_of(paths: Iterable[Path]) -> str:
             while block := file.read(1 << 20):
                 digest.update(block)
     return digest.hexdigest()
+
+
+def is_onnx(path: Path, what: str = "model") -> bool:
+    """Return whether a file that is either an ONNX file or an engine is the former. Errors call it `what`."""
+    # An ONNX file starts with the tag of its `ir_version` field.
+    return read_head(path, what)[0] == 0x08 and not is_plan(path)

@@ -69,3 +69,14 @@ class AnswerOptions:
             )
         if self.threshold is not None and not 0 <= self.threshold <= 1:
             raise InputError(f"--threshold is {self.threshold}.", "Give a score from 0 to 1.")
+
+    def check_used_by(self, task: TaskName) -> None:
+        """Refuse a setting that this task would ignore."""
+        users = {
+            "--pooling": (self.pooling is not None, TaskName.EMBEDDING),
+            "--normalize": (self.normalize, TaskName.EMBEDDING),
+            "--threshold": (self.threshold is not None, TaskName.DETECTION),
+        }
+        for flag, (is_given, user) in users.items():
+            if is_given and task is not user:
+                raise InputError(f"{flag} is for {user}, and the task is {task}.", f"Drop it, or add --task {user}.")

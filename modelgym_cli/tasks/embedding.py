@@ -61,12 +61,20 @@ class Embedding(Task):
     def _vectors(self, batch: Batch) -> Array:
         vectors = batch.outputs[self._output]
         if self._modes:
-            texts = [tokens.astype(np.float32) for tokens in batch.unpadded(self._output)]
+            texts = [tokens.astype(np.float32) for tokens in self._real_tokens(batch)]
             vectors = np.hstack([np.stack([_pool(mode, tokens) for tokens in texts]) for mode in self._modes])
         if self._normalize:
             vectors = vectors.astype(np.float32)
             vectors /= np.linalg.norm(vectors, axis=1, keepdims=True).clip(min=1e-12)
         return vectors
+
+    def _real_tokens(self, batch: Batch) -> list[Array]:
+        # Samples that came as arrays bring their own mask, and may be padded on either side.
+        tokens = batch.outputs[self._output]
+        for name, mask in batch.feed.items():
+            if batch.lengths is None and "mask" in name.lower() and mask.shape == tokens.shape[:2]:
+                return [row[is_real] for row, is_real in zip(tokens, mask != 0, strict=True)]
+        return batch.unpadded(self._output)
 
 
 def _pool(mode: str, tokens: Array) -> Any:

@@ -1,8 +1,8 @@
 """What every task is given, and what it must do."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 from modelgym_cli.data.processor import Processor
@@ -44,6 +44,8 @@ class TaskSetup:
     signature: Signature
     processor: Processor
     options: AnswerOptions
+    metadata: Mapping[str, Any] = field(default_factory=dict)
+    """What another exporter, such as Ultralytics, wrote into the model's file."""
 
     def output(self, ranks: Sequence[int], usual_names: Sequence[str], what: str) -> TensorSpec:
         """Return the output that holds `what`: the one asked for, one with a usual name, or the only one that fits."""

@@ -7,7 +7,7 @@ from typing import Self
 
 from modelgym_cli.cpu.model import CpuModel
 from modelgym_cli.errors import InputError, UnavailableError
-from modelgym_cli.files.inputs import is_plan, read_head
+from modelgym_cli.files.inputs import is_onnx, read_head
 from modelgym_cli.formats.manifest import Manifest, read_manifest
 from modelgym_cli.graph.io.loading import load_model
 from modelgym_cli.graph.precision.summary import effective_precision
@@ -18,8 +18,6 @@ from modelgym_cli.tensors.feeds import Feed, cast_feed
 from modelgym_cli.tensors.runner import Runner
 from modelgym_cli.trt.runtime.engine import Engine, open_engine
 
-# The tag of `ir_version`, the field that an ONNX file starts with.
-_FIRST_BYTE_OF_ONNX = 0x08
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,7 +55,7 @@ def open_under_test(given: Path | Runner, options: EngineOptions, seed: int, cle
     """Load what the user gave in the engine's place. `cleanup` closes it, and `seed` is for its random nodes."""
     if not isinstance(given, Path):
         return ModelUnderTest(runner=given, description="the engine")
-    if read_head(given, "engine")[0] == _FIRST_BYTE_OF_ONNX and not is_plan(given):
+    if is_onnx(given, "engine"):
         return _open_onnx_file(given, seed)
     manifest = read_manifest(given)
     try:

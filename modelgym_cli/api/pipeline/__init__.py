@@ -1,0 +1,1 @@
+"""Samples in, answers out: the stages of `Pipeline`."""

@@ -1,0 +1,51 @@
+"""Feeds images to a model, and decodes them on every core."""
+
+import os
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+from modelgym_cli.api.pipeline.feeder import Feeder, Part, Window, attempt, split_problems
+from modelgym_cli.api.pipeline.model import LoadedModel
+from modelgym_cli.data.images import ImageReader, PreparedImage
+from modelgym_cli.errors import InputError
+from modelgym_cli.settings.data import DataOptions
+from modelgym_cli.tensors.batching import CPU_BATCH, chunks, fill_batch
+
+_SMALLEST_WINDOW = 32
+# Handing work to a thread holds the GIL, so a thread takes a few images at a time.
+_IMAGES_A_TURN = 4
+
+
+class ImageFeeder(Feeder):
+    """Takes paths, the bytes of image files, Pillow images and arrays of pixels."""
+
+    workers = 4
+
+    def __init__(self, model: LoadedModel, options: DataOptions, batch_size: int | None, cleanup: ExitStack) -> None:
+        super().__init__(model.runner)
+        self._reader = ImageReader(model.signature, options, model.processor, model.ranges())
+        rows = model.rows(batch_size, CPU_BATCH.max)
+        if rows is None:
+            raise InputError("The model's inputs share no batch axis, so images cannot fill them.", "Give a .npz file.")
+        self._rows = rows
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+        self._pool = cleanup.enter_context(ThreadPoolExecutor(cores, thread_name_prefix="mgym-decode"))
+        # ONNX Runtime on a CPU is far slower than decoding, so images that waited for it would only take memory.
+        self.window_size = rows.max * (max(1, _SMALLEST_WINDOW // rows.max) if model.runner.profiles else 1)
+
+    def prepare(self, samples: Sequence[Any]) -> Window:
+        turns = self._pool.map(self._decode_each, chunks(samples, _IMAGES_A_TURN))
+        positions, images, problems = split_problems([image for turn in turns for image in turn])
+        parts = []
+        for rows in chunks(range(len(images)), self._rows.max):
+            group = [images[row] for row in rows]
+            feed = fill_batch(self._reader.stack(group), self._rows)
+            parts.append(Part(positions=positions[rows], feed=feed, samples=group))
+        return Window(size=len(samples), parts=parts, problems=problems)
+
+    def _decode_each(self, samples: Sequence[Any]) -> list[PreparedImage | InputError]:
+        images = [Path(sample) if isinstance(sample, str) else sample for sample in samples]
+        return [attempt(self._reader.prepare, image) for image in images]

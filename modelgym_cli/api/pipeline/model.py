@@ -1,0 +1,98 @@
+"""Opens an engine or an ONNX file, with its processor and what is known of its task."""
+
+from collections.abc import Mapping
+from contextlib import ExitStack
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from modelgym_cli.cpu.session import TunedSession
+from modelgym_cli.data.processor import Processor
+from modelgym_cli.errors import UnavailableError
+from modelgym_cli.files.inputs import is_onnx
+from modelgym_cli.formats.export_metadata import ExportMetadata
+from modelgym_cli.formats.manifest import processor_folder, read_manifest
+from modelgym_cli.graph.source import Source
+from modelgym_cli.settings.data import DataOptions
+from modelgym_cli.settings.engine import EngineOptions
+from modelgym_cli.settings.shapes import AxisRange, ShapeSettings
+from modelgym_cli.tensors.batching import batch_range, engine_batch
+from modelgym_cli.tensors.profiles import axis_ranges, known_ranges
+from modelgym_cli.tensors.runner import Runner
+from modelgym_cli.tensors.signature import Signature
+from modelgym_cli.trt.runtime.engine import open_engine
+
+
+@dataclass(frozen=True, kw_only=True)
+class LoadedModel:
+    """A runner, with what is needed to feed it and to read its outputs."""
+
+    runner: Runner
+    signature: Signature
+    processor: Processor
+    recorded_task: str | None = None
+    """The task that the model was exported for."""
+    metadata: Mapping[str, Any] = field(default_factory=dict)
+    """What another exporter, such as Ultralytics, wrote into the file."""
+
+    def ranges(self) -> Mapping[str, AxisRange]:
+        """Return the sizes of the dynamic axes: an engine's own, or those that a build would give them."""
+        if self.runner.profiles:
+            return axis_ranges(self.signature.inputs, self.runner.profiles[0])
+        return known_ranges(self.signature, ShapeSettings())
+
+    def rows(self, asked: int | None, usual: int) -> AxisRange | None:
+        """Return the fewest and most rows to run at once, or None if the model has no batch axis.
+
+        `usual` is for a model that takes any number.
+        """
+        allowed = AxisRange(1, 1, asked or usual)
+        if self.runner.profiles:
+            allowed = engine_batch(self.signature, self.runner.profiles[0])
+        most = max(allowed.min, min(allowed.max, asked or allowed.max))
+        return batch_range(self.signature.inputs, AxisRange(allowed.min, most, most))
+
+
+def load_model(
+    given: Path | Runner, source: Path | None, processor: str | None, options: EngineOptions, cleanup: ExitStack
+) -> LoadedModel:
+    """Load a model, which `cleanup` closes. With a `source`, that file's processor and task stand for its own."""
+    if not isinstance(given, Path):
+        signature = Signature(given.inputs, given.outputs)
+        model = LoadedModel(runner=given, signature=signature, processor=Processor.locate(processor, None, None))
+    elif is_onnx(given):
+        onnx_file = Source.open(given)
+        model = _described_by(onnx_file, TunedSession(given, onnx_file.signature, options.device), processor)
+    else:
+        model = _load_engine(given, processor, options, cleanup, needs_processor=source is None)
+    return model if source is None else _described_by(Source.open(source), model.runner, processor)
+
+
+def _described_by(source: Source, runner: Runner, processor: str | None) -> LoadedModel:
+    recorded = ExportMetadata.from_properties(source.model.metadata_props)
+    return LoadedModel(
+        runner=runner,
+        signature=replace(source.signature, inputs=runner.inputs, outputs=runner.outputs),
+        processor=source.processor(DataOptions(processor=processor)),
+        recorded_task=recorded.task if recorded else None,
+        metadata=dict(source.model.metadata_props),
+    )
+
+
+def _load_engine(
+    path: Path, processor: str | None, options: EngineOptions, cleanup: ExitStack, needs_processor: bool
+) -> LoadedModel:
+    manifest = read_manifest(path)
+    if processor is None and needs_processor and (folder := processor_folder(path, manifest)):
+        processor = str(folder)
+    try:
+        engine = cleanup.enter_context(open_engine(path, options, manifest))
+    except UnavailableError as error:
+        raise type(error)(error.message, f"{error.hint} The model's ONNX file runs without a GPU.") from error
+    return LoadedModel(
+        runner=engine,
+        signature=Signature(engine.inputs, engine.outputs),
+        processor=Processor.locate(processor, path, None),
+        recorded_task=manifest.task if manifest else None,
+        metadata=engine.prefix or {},
+    )
