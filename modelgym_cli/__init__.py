@@ -36,6 +36,7 @@ if TYPE_CHECKING:
     from modelgym_cli.api.inspect.run import inspect_file
     from modelgym_cli.api.inspect.tables import TableInfo
     from modelgym_cli.api.package import PackageResult, package
+    from modelgym_cli.api.pipeline.pipeline import Pipeline
     from modelgym_cli.api.verify.results import Location, StageResult, VerifyResult
     from modelgym_cli.api.verify.run import verify
     from modelgym_cli.formats.manifest import Manifest
@@ -43,6 +44,7 @@ if TYPE_CHECKING:
     from modelgym_cli.formats.tables.reading import read_table
     from modelgym_cli.formats.tables.table import Table
     from modelgym_cli.metrics.results import OutputResult
+    from modelgym_cli.tasks.answers import Classification, Detection, Entity
     from modelgym_cli.tensors.runner import Runner
     from modelgym_cli.tensors.signature import TensorSpec
     from modelgym_cli.trt.runtime.engine import Engine
@@ -55,9 +57,12 @@ _LAZY = {
     "BuildResult": "api.build",
     "CalibrationResult": "api.calibrate",
     "Candidate": "tuning.results",
+    "Classification": "tasks.answers",
+    "Detection": "tasks.answers",
     "Diagnosis": "api.doctor",
     "Engine": "trt.runtime.engine",
     "EngineInfo": "api.inspect.engines",
+    "Entity": "tasks.answers",
     "ExportResult": "api.export",
     "Latency": "api.bench.results",
     "Location": "api.verify.results",
@@ -66,6 +71,7 @@ _LAZY = {
     "OnnxInfo": "api.inspect.models",
     "OutputResult": "metrics.results",
     "PackageResult": "api.package",
+    "Pipeline": "api.pipeline.pipeline",
     "PrecisionReport": "formats.rewrite_report",
     "Runner": "tensors.runner",
     "StageResult": "api.verify.results",
@@ -97,10 +103,13 @@ __all__ = [
     "CalibrationResult",
     "Candidate",
     "CheckFailedError",
+    "Classification",
     "DataOptions",
+    "Detection",
     "Diagnosis",
     "Engine",
     "EngineInfo",
+    "Entity",
     "ExportResult",
     "ExportSettings",
     "InputError",
@@ -113,6 +122,7 @@ __all__ = [
     "OnnxInfo",
     "OutputResult",
     "PackageResult",
+    "Pipeline",
     "Precision",
     "PrecisionReport",
     "PrecisionSettings",

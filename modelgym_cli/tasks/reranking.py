@@ -13,7 +13,7 @@ class Reranking(Task):
 
     def __init__(self, setup: TaskSetup) -> None:
         self._output = setup.output([1, 2], ["logits"], "a score for each pair").name
-        self._activation = _activation(setup.processor.config())
+        self._activation = _activation(setup.config("each score is the sigmoid of the logit"))
         if self._activation not in ("Identity", "Sigmoid"):
             raise InputError(
                 f"mgym does not implement this reranker's activation, {self._activation}.",

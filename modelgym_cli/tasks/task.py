@@ -1,5 +1,6 @@
 """What every task is given, and what it must do."""
 
+import logging
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -10,6 +11,8 @@ from modelgym_cli.errors import InputError, choices_hint, listing
 from modelgym_cli.settings.tasks import AnswerOptions
 from modelgym_cli.tensors.feeds import Array, Feed
 from modelgym_cli.tensors.signature import Signature, TensorSpec
+
+_log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,6 +49,13 @@ class TaskSetup:
     options: AnswerOptions
     metadata: Mapping[str, Any] = field(default_factory=dict)
     """What another exporter, such as Ultralytics, wrote into the model's file."""
+
+    def config(self, without_it: str) -> dict[str, Any]:
+        """Return the model's config.json. If there is none, warn of what follows `without_it`."""
+        config = self.processor.config()
+        if not config:
+            _log.warning("The model has no config.json, so %s. Export it again, or add --processor.", without_it)
+        return config
 
     def output(self, ranks: Sequence[int], usual_names: Sequence[str], what: str) -> TensorSpec:
         """Return the output that holds `what`: the one asked for, one with a usual name, or the only one that fits."""

@@ -12,7 +12,7 @@ class TextClassification(Task):
 
     def __init__(self, setup: TaskSetup) -> None:
         self._output = setup.output([2], ["logits"], "a score for each class").name
-        self._problem_type = setup.processor.config().get("problem_type")
+        self._problem_type = setup.config("classes are known only by number").get("problem_type")
         self.labels = setup.processor.labels()
 
     def answers(self, batch: Batch) -> list[Classification]:

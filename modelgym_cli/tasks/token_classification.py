@@ -21,11 +21,15 @@ class TokenClassification(Task):
 
     def __init__(self, setup: TaskSetup) -> None:
         self._output = setup.output([3], ["logits"], "class scores for each token").name
+        # Without the labels' names there is no telling which class is outside any entity.
+        setup.processor.required("config.json", "Finding entities", ", or export it again")
         self.labels = setup.processor.labels()
 
     def answers(self, batch: Batch) -> list[list[Entity]]:
         if not batch.samples:
-            raise InputError("Entities are spans of a text, and these samples are arrays.", "Give texts, or --task raw.")
+            raise InputError(
+                "Entities are spans of a text, and these samples are arrays.", "Give texts, or --task raw."
+            )
         scores = softmax(batch.outputs[self._output])
         names = class_names(self.labels, scores.shape[2])
         return [_entities(text, row, names) for text, row in zip(batch.samples, scores, strict=True)]

@@ -21,7 +21,7 @@ from modelgym_cli.tensors.signature import AxisLimit
 _SECONDS_IN_A_PIECE = 30
 # This share at each end of a piece is only context, as in transformers' pipeline.
 _CONTEXT_SHARE = 1 / 6
-_NO_LIMIT = 2**62
+_NO_LIMIT = 2**31 - 1
 
 
 class _Piece(NamedTuple):
@@ -71,7 +71,7 @@ class RecordingFeeder(Feeder):
         return self._outputs(fill_batch(self._encoder.feed(recording), self._rows), 1)
 
     def _pieces(self, length: int) -> Iterator[_Piece]:
-        """Yield pieces whose kept parts cover the recording once. They start on whole frames, so that frames line up."""
+        """Yield pieces whose kept parts cover the recording once. Each starts on a whole frame."""
         context = int(self._longest * _CONTEXT_SHARE)
         step = self._longest - 2 * context
         step -= step % self._samples_in_a_frame if step > self._samples_in_a_frame else 0

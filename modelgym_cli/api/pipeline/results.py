@@ -55,7 +55,8 @@ class Results:
         widest = [max(sizes) for sizes in zip(*(array.shape[1:] for _, array in pieces), strict=True)]
         whole = np.zeros((self.size, *widest), pieces[0][1].dtype)
         for positions, array in pieces:
-            whole[(positions, *map(slice, array.shape[1:]))] = array
+            region: tuple[Any, ...] = (positions, *map(slice, array.shape[1:]))
+            whole[region] = array
         whole[list(self.problems)] = missing_value(whole.dtype)
         return whole
 

@@ -83,7 +83,9 @@ class TextFeeder(Feeder):
         assert part.lengths is not None
         length = part.feed[self._ids.name].shape[1]
         outputs = dict(batch.outputs)
-        per_token = [spec.name for spec in self._runner.outputs if self._counts_tokens(spec, outputs[spec.name], length)]
+        per_token = [
+            spec.name for spec in self._runner.outputs if self._counts_tokens(spec, outputs[spec.name], length)
+        ]
         for name in per_token:
             is_real = np.arange(part.lengths.max()) < part.lengths[:, None]
             outputs[name] = without_padding(outputs[name][:, : is_real.shape[1]], is_real)

@@ -19,7 +19,6 @@ from modelgym_cli.tensors.runner import Runner
 from modelgym_cli.trt.runtime.engine import Engine, open_engine
 
 
-
 @dataclass(frozen=True, kw_only=True)
 class ModelUnderTest:
     """A runner, with what is known of how it was made."""
