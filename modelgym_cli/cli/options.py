@@ -135,7 +135,8 @@ BudgetOptions = Annotated[Budget, Options(budget_options)]
 
 def reading_options(
     column: Annotated[
-        str | None, option("Data", "--column", metavar="NAME", help="The text's CSV column or JSON key. A,B for pairs.")
+        str | None,
+        option("Data", "--column", metavar="NAME", help="The text's column, by name or number. A,B for pairs."),
     ] = None,
     processor: Annotated[
         str | None,

@@ -17,6 +17,7 @@ from modelgym_cli.data.text import Truncation, tokenized
 from modelgym_cli.data.text_records import read_records
 from modelgym_cli.data.tool_files import read_polygraphy, read_test_data_set
 from modelgym_cli.errors import InputError
+from modelgym_cli.files.stdin import STDIN, keep_stdin
 from modelgym_cli.settings.data import DataOptions, DataSource
 from modelgym_cli.settings.shapes import AxisRange
 from modelgym_cli.tensors.batching import CPU_BATCH, batch_range, first_rows
@@ -58,6 +59,8 @@ class SampleReader:
         truncation = self._truncation
         truncation.is_cut.clear()
         label = str(source) if isinstance(source, str | os.PathLike) else "The data"
+        if label == str(STDIN):
+            label = "Standard input"
         batch = batch_range(self.signature.inputs, self.batch)
         count = 0
         for sample in self._raw_samples(source):
@@ -103,7 +106,10 @@ class SampleReader:
         raise InputError(f"A sample is a {type(sample).__name__}.", "Yield dicts of {input name: array}.")
 
     def _read_path(self, path: Path) -> Iterator[Feed]:
-        if path.is_dir():
+        if path == STDIN:
+            # Calibration and checks may go through their samples more than once.
+            keep_stdin()
+        elif path.is_dir():
             test_data_sets = sorted(file.parent for file in path.rglob("input_0.pb"))
             if test_data_sets:
                 return (read_test_data_set(folder, self.signature.inputs) for folder in test_data_sets)

@@ -33,12 +33,19 @@ def open_text(path: Path) -> TextIO:
     ).best()
     if match is None:
         raise UnicodeError("it is not text in UTF-8, UTF-16, UTF-32 or Windows-1252")
+    refuse_zeros(str(match))
     if match.encoding == "utf_8":
         return path.open(encoding="utf-8-sig")
     if not match.bom:
         name = "Windows-1252" if match.encoding == "cp1252" else match.encoding.upper().replace("_", "-")
         _log.warning("%s is not UTF-8, so it is read as %s. Save it as UTF-8 if that is wrong.", path, name)
     return path.open(encoding=match.encoding)
+
+
+def refuse_zeros(text: str) -> None:
+    """Raise UnicodeError if the text has as many zero characters as lines, as UTF-16 has when it is read as UTF-8."""
+    if text.count("\0") >= max(text.count("\n"), 2):
+        raise UnicodeError("it is full of zero bytes")
 
 
 def _read_sample(file: BinaryIO) -> bytes:

@@ -9,7 +9,7 @@ from typing import Any
 
 from modelgym_cli.errors import InputError
 
-# A path, or an iterable of {input name: array}.
+# A path, "-" for standard input, or an iterable of {input name: array}.
 DataSource = str | os.PathLike[str] | Iterable[Mapping[str, Any]]
 
 # mgym writes files with these suffixes, so in a data folder they are not samples.
@@ -21,7 +21,7 @@ class DataOptions:
     """The settings for reading samples that are not arrays already."""
 
     column: str | None = None
-    """The CSV column or JSON key that holds the text. Two, with a comma between, make a pair."""
+    """The column or JSON key that holds the text, or the column's number. Two, with a comma between, make a pair."""
     processor: str | None = None
     """The tokenizer or processor, as a folder or a Hub id. None means the one that `export` saved."""
     mean: tuple[float, ...] | None = None
@@ -41,9 +41,9 @@ class DataOptions:
 def data_files(source: DataSource | None) -> list[Path]:
     """Return the source's path, and for a folder also the files in it that could be samples.
 
-    Data that is a Python iterable has no files.
+    A Python iterable has no files, and nor has standard input.
     """
-    if not isinstance(source, str | os.PathLike):
+    if not isinstance(source, str | os.PathLike) or os.fspath(source) == "-":
         return []
     path = Path(source)
     inside = [file for file in path.rglob("*") if file.is_file() and _OUTPUT_SUFFIXES.isdisjoint(file.suffixes)]

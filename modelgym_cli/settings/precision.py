@@ -162,4 +162,4 @@ def _path_text(source: DataSource | None, *, absolute: bool = False) -> str | No
     """Return the source's path, or None if it is not a path."""
     if not isinstance(source, str | os.PathLike):
         return None
-    return str(Path(source).absolute()) if absolute else os.fspath(source)
+    return str(Path(source).absolute()) if absolute and os.fspath(source) != "-" else os.fspath(source)
