@@ -74,7 +74,8 @@ class Padder:
         # A proof runs the shapes on the way to a pin, so the general profile must take them.
         self._pins = [pin for pin in pins if self._axes and _admits(self._general, pin)]
         self._routes: dict[tuple[Shape, ...], list[_Route]] = {}
-        self._safe: dict[PadAxis, OutputAxes] = {}
+        self._safe: dict[tuple[PadAxis, int], OutputAxes] = {}
+        """By the axis and its pinned size, since a model may work otherwise past some length."""
         self._unsafe: set[PadAxis] = set()
         self._degenerate: list[Feed] = []
         """Inputs that ran unpadded because they proved nothing. They always will, so that their results repeat."""
@@ -92,7 +93,7 @@ class Padder:
             if outcome == NoProof.DEGENERATE:
                 return None
             if outcome is None:
-                real_sizes = [(self._safe[axis], axis.size_in(feed)) for axis in route.sizes]
+                real_sizes = [(self._safe[axis, size], axis.size_in(feed)) for axis, size in route.sizes.items()]
                 return Padding(placeholders=route.placeholders, real_sizes=real_sizes)
         return None
 
@@ -106,15 +107,15 @@ class Padder:
 
     def _prove(self, route: _Route, feed: Feed, run: Run) -> NoProof | None:
         """Prove each of the route's axes that has no verdict yet, one after the other. None means that all are safe."""
-        if self._safe.keys() >= route.sizes.keys():
+        if self._safe.keys() >= set(route.sizes.items()):
             return None
         padded = feed
         for axis, size in route.sizes.items():
-            outcome = self._safe.get(axis) or prove_padding(run, padded, axis, size, self._mask)
+            outcome = self._safe.get((axis, size)) or prove_padding(run, padded, axis, size, self._mask)
             if isinstance(outcome, NoProof):
                 self._note_failure(outcome, axis, feed)
                 return outcome
-            self._safe[axis] = outcome
+            self._safe[axis, size] = outcome
             padded = axis.padded(padded, size)
         return None
 
