@@ -6,6 +6,8 @@ from modelgym_cli.settings.shapes import AxisRange
 from modelgym_cli.tensors.axes import AxisRole, axes_with_role, axis_roles
 from modelgym_cli.tensors.signature import Signature
 
+# The name of a plan that was built with `--pin auto`. It is in the plan, so it holds where there is no manifest.
+LADDER_PLAN_NAME = "mgym.ladder"
 # Each profile adds to the build's time and to the engine's size.
 MOST_RUNGS = 8
 # Where lengths vary too, this many rungs are kept for shorter texts.

@@ -17,6 +17,8 @@ from modelgym_cli.graph.io.saving import save_model
 from modelgym_cli.graph.source import Source
 from modelgym_cli.rewriting.recipe import Recipe, RewrittenGraph
 from modelgym_cli.settings.build import BuildSpec
+from modelgym_cli.settings.shapes import AUTO_PIN
+from modelgym_cli.tensors.ladder import LADDER_PLAN_NAME
 from modelgym_cli.tensors.profiles import Profile, resolve_profiles
 from modelgym_cli.tensors.signature import Signature
 from modelgym_cli.trt.builder.compiler import Compiler
@@ -59,7 +61,8 @@ def build_plan(
         _log.info("Building with %s: %s", sdk, _settings_text(graph.report.effective, compiler.effective))
         _log_tensors(signature, profiles)
         _warn_of_known_sdk_bugs(compiler, graph)
-        plan = compile_model(compiler, graph.model, profiles, weak_typing)
+        name = LADDER_PLAN_NAME if AUTO_PIN in spec.shapes.pins else None
+        plan = compile_model(compiler, graph.model, profiles, weak_typing, name)
 
     exported = ExportMetadata.from_properties(source.model.metadata_props)
     manifest = Manifest(

@@ -111,6 +111,7 @@ class Compiler:
         profiles: Sequence[Profile],
         operators: Mapping[str, str],
         weak: WeakTyping | None = None,
+        name: str | None = None,
     ) -> memoryview:
         """Build an ONNX file, and return the plan.
 
@@ -120,6 +121,7 @@ class Compiler:
             profiles: The ranges of input shapes to build for.
             operators: Each node's operator by the node's name, for error messages.
             weak: What a weakly typed build needs. None builds strongly typed.
+            name: What the engine will give as its name.
         """
         flags = 0 if weak else 1 << int(self.sdk.api.NetworkDefinitionCreationFlag.STRONGLY_TYPED)
         network = self._builder.create_network(flags)
@@ -128,6 +130,8 @@ class Compiler:
         self._log.errors.clear()
         if not parser.parse_from_file(str(model)):
             raise parse_failure(self.sdk, parser, self._log)
+        if name:
+            network.name = name
         tensors = [network.get_input(index) for index in range(network.num_inputs)]
         self._check_shape_inputs(tensors, inputs)
         dynamic = [tensor for tensor in tensors if _needs_profile(tensor)]

@@ -20,6 +20,7 @@ from modelgym_cli.formats.manifest import Manifest
 from modelgym_cli.settings.engine import EngineOptions
 from modelgym_cli.settings.shapes import Shape, shape_text
 from modelgym_cli.tensors.feeds import Feed, conform, profile_shapes
+from modelgym_cli.tensors.ladder import LADDER_PLAN_NAME
 from modelgym_cli.tensors.packing import Packing, is_packed
 from modelgym_cli.tensors.profiles import best_profile
 from modelgym_cli.tensors.signature import TensorSpec
@@ -141,7 +142,9 @@ class Engine:
                 profiles=self.profiles,
                 max_graphs=_DEFAULT_MAX_GRAPHS if cuda_graphs is True else int(cuda_graphs),
             )
-            self._padder = Padder(self.inputs, self.outputs, self.profiles)
+            # Pins that the user named serve their own shapes and no others.
+            has_ladder = resources.engine.name == LADDER_PLAN_NAME
+            self._padder = Padder(self.inputs, self.outputs, self.profiles if has_ladder else self.profiles[:1])
             if self._sdk.compiles_at_load:
                 self._pool.open_runtime_cache(cache_folder(runtime_cache), plan)
         self._packed: PackedPipeline | None = None
@@ -159,8 +162,9 @@ class Engine:
         Args:
             inputs: An array for each input, by name. One of another type is cast, if that changes no value.
             poison_outputs: Fill the output buffers with NaN first, so that a value left unwritten shows.
-            pad: Pad the inputs up to a pinned shape where that is faster, and cut the outputs back. The first call
-                that would pad an axis checks that this changes no result. If it does, that axis is never padded.
+            pad: On an engine that was built with `--pin auto`, pad the inputs up to a pinned shape where that is
+                faster, and cut the outputs back. The first call that would pad an axis to some size checks that this
+                changes no result. If it does, that axis is never padded.
         """
         feed = conform(inputs, self.inputs)
         with self._exclusive():

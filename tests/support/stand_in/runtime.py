@@ -35,12 +35,13 @@ class Runtime:
         embeds = "VERSION_COMPATIBLE" in header["flags"] and "EXCLUDE_LEAN_RUNTIME" not in header["flags"]
         if embeds and not self.engine_host_code_allowed:
             return self.logger.log(real.ILogger.ERROR, "Cannot deserialize: getEngineHostCodeAllowed() is false")
-        return Checked(ICudaEngine(model, header["profiles"] or [{}], self.logger))
+        return Checked(ICudaEngine(header["name"], model, header["profiles"] or [{}], self.logger))
 
 
 class ICudaEngine:
-    def __init__(self, model, profiles, logger):
+    def __init__(self, name, model, profiles, logger):
         normalize(model)
+        self.name = name
         self.signature = read_signature(model)
         self.profiles = profiles
         self.logger = logger

@@ -67,6 +67,7 @@ class Builder:
         if config.cache:
             config.cache.entries.add(network.model.graph.name)
         header = {"profiles": [each.bounds for each in config.profiles], "flags": [flag.name for flag in config.on]}
+        header["name"] = network.name
         return MAGIC + json.dumps(header).encode() + b"\n" + network.model.SerializeToString()
 
 
@@ -143,6 +144,8 @@ class IOptimizationProfile:
 
 
 class INetworkDefinition:
+    name = "Unnamed Network 0"
+
     def __init__(self, flags):
         self.is_strong = bool(flags >> int(real.NetworkDefinitionCreationFlag.STRONGLY_TYPED) & 1)
 

@@ -51,11 +51,12 @@ def rows_model(body, output="float[batch, 8] y"):
     return graphs.write("m.onnx", f"g (float[batch, 8] x) => ({output}) {{ {body} }}")
 
 
-def pooled_model(body):
+def pooled_model(body, **constants):
     text = f"""g (int64[batch, sequence] input_ids, int64[batch, sequence] attention_mask) => (float[batch, 8] y) {{
         h = Gather(table, input_ids)\n keep = Cast<to = 1>(attention_mask)\n column = Unsqueeze(keep, last)
         masked = Mul(h, column)\n {body} }}"""
-    return graphs.write("m.onnx", text, table=normal(100, 8), last=i64([-1]), one=i64([1]), end=i64(-1))
+    constants = {"table": normal(100, 8), "last": i64([-1]), "one": i64([1]), "end": i64(-1)} | constants
+    return graphs.write("m.onnx", text, **constants)
 
 
 def test_texts_are_padded_to_a_near_pin_and_never_far():
@@ -72,12 +73,12 @@ def test_texts_are_padded_to_a_near_pin_and_never_far():
         assert model.padded_to(texts(np.linspace(length, 2, rows), length)) == pin
 
 
-def test_an_axis_is_proved_once_and_an_exact_shape_never():
+def test_a_pinned_size_is_proved_once_and_an_exact_shape_never():
     model = OnCpu(graphs.mlp("m.onnx"))
     assert (model.padded_to({"x": normal(8, 64)}), model.proof_runs) == (None, 0)
     assert model.padded_to({"x": normal(7, 64)}) == (8, 64)
     model.proof_runs = 0
-    assert (model.padded_to({"x": normal(30, 64)}), model.proof_runs) == ((32, 64), 0)
+    assert (model.padded_to({"x": normal(6, 64)}), model.proof_runs) == ((8, 64), 0)
 
 
 def test_a_shape_outside_the_range_is_not_padded_into_a_pin():
@@ -126,6 +127,45 @@ def test_a_sequence_is_padded_only_if_the_model_ignores_padding(body, pin):
     assert model.padded_to(texts(range(57, 64), 64)) == (8, 64), "the batch has a verdict of its own"
 
 
+@pytest.mark.parametrize(
+    "body",
+    [
+        "y = ReduceMax<axes = [1], keepdims = 0>(masked)",
+        """m = ReduceMean<axes = [1], keepdims = 0>(masked)
+        offset = Constant<value_float = 30.0>()\n y = Add(m, offset)""",
+    ],
+    ids=["a max that sees zeros", "a mean over the padded length behind an offset"],
+)
+def test_a_change_that_long_texts_hide_is_found(body):
+    model = OnCpu(pooled_model(body))
+    assert model.padded_to(texts(range(56, 64), 63)) is None
+    assert model.padded_to(texts([2] * 8, 2)) is None
+
+
+def test_a_change_that_the_callers_own_padding_hides_is_found():
+    # The first token that has the padding's id is pooled, or the last token if there is none.
+    body = """zero = Constant<value_int = 0>()\n is_pad = Equal(attention_mask, zero)\n flags = Cast<to = 1>(is_pad)
+        has_pad = ReduceMax<axes = [1]>(flags)\n s = ReduceSum<keepdims = 0>(masked, one)\n y = Add(s, has_pad)"""
+    assert OnCpu(pooled_model(body)).padded_to(texts([1] * 8, 63)) is None
+
+
+def test_a_length_that_is_safe_says_nothing_of_a_longer_one():
+    # Rotary positions with long-context scaling switch their frequencies in this way.
+    body = """length = Shape<start = 1>(input_ids)\n is_long = Greater(length, limit)\n extra = Cast<to = 1>(is_long)
+        s = ReduceSum<keepdims = 0>(masked, one)\n more = Mul(s, extra)\n y = Add(s, more)"""
+    model = OnCpu(pooled_model(body, limit=i64([125])))
+    assert model.padded_to(texts(range(56, 64), 63)) == (8, 64)
+    assert model.padded_to(texts(range(113, 121), 120)) is None
+
+
+@pytest.mark.parametrize("total", ["ReduceL2(x)", "ReduceL1(x)"])
+def test_rows_that_interact_only_on_large_values_are_never_padded(total):
+    body = f"total = {total}\n limit = Constant<value_float = 500.0>()\n scale = Max(total, limit)\n y = Div(x, scale)"
+    model = OnCpu(rows_model(body))
+    assert model.padded_to({"x": normal(3, 8)}) is None
+    assert model.padded_to({"x": normal(3, 8, scale=1000)}) is None
+
+
 def test_a_text_that_is_empty_or_padded_on_the_left_keeps_its_length():
     model = OnCpu(graphs.encoder("m.onnx"))
     feed = texts([9, 60, 5, 7, 8, 3, 2, 1], 60)
@@ -169,12 +209,12 @@ def last_profile(engine):
 
 @pytest.mark.gpu
 def test_an_engine_pads_texts_and_repeats_its_results():
-    built = TensorRTBuilder(seq_len=64, pins=[{"batch": 8}]).build(graphs.encoder("m.onnx"))
+    built = TensorRTBuilder(max_batch=8, opt_batch=8, seq_len=64, pins="auto").build(graphs.encoder("m.onnx"))
     with Engine(built) as engine:
-        for lengths in ([50, 3, 20, 41, 7], [64] * 8, [9, 33, 12], [60, 2, 3, 4, 5, 6, 7, 8]):
+        for lengths in ([50, 3, 20, 41, 7, 9, 9], [64] * 8, [9, 33, 12], [60, 2, 3, 4, 5, 6, 7, 8]):
             feed = texts(lengths, max(lengths))
             first, *repeats = (engine.run(feed, poison_outputs=True)["hidden"] for _ in range(4))
-            assert last_profile(engine) == (0 if len(lengths) == 3 else 1), lengths
+            assert last_profile(engine) > 0, lengths
             assert first.flags.c_contiguous
             assert relative_l2(first, run_exact("m.onnx", **feed)["hidden"]) < 2e-2
             for again in repeats:
@@ -184,13 +224,22 @@ def test_an_engine_pads_texts_and_repeats_its_results():
         assert last_profile(engine) == 0
         for pad in (True, False):
             assert len(engine.gpu_times(feed, 3, pad=pad)) == 3
-            assert last_profile(engine) == int(pad)
+            assert (last_profile(engine) > 0) == pad
         assert engine.layer_times(feed, 2)
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize(("pins", "is_padded"), [([{"batch": 4}], False), ("auto", True)])
+def test_only_an_engine_with_a_ladder_pads(pins, is_padded):
+    built = TensorRTBuilder(max_batch=4, pins=pins).build(graphs.mlp("m.onnx"))
+    with Engine(built.engine.read_bytes()) as engine:
+        engine.run({"x": normal(3, 64)})
+        assert (last_profile(engine) > 0) == is_padded
+
+
+@pytest.mark.gpu
 def test_an_engine_whose_rows_interact_runs_them_as_they_are():
-    built = TensorRTBuilder(pins=[{"batch": 4}]).build(rows_model("y = Softmax<axis = 0>(x)"))
+    built = TensorRTBuilder(max_batch=4, pins="auto").build(rows_model("y = Softmax<axis = 0>(x)"))
     x = normal(3, 8)
     with Engine(built) as engine:
         assert relative_l2(engine.run({"x": x})["y"], run_exact("m.onnx", x=x)["y"]) < 5e-3
@@ -202,7 +251,7 @@ def test_an_output_whose_shape_depends_on_the_data_is_not_cut():
     if load_sdk().compiles_at_load:
         pytest.skip("TensorRT-RTX cannot build NonZero")
     text = "g (float[batch] x) => (float[1, n] y) { found = NonZero(x)\n y = Gather(x, found) }"
-    with Engine(TensorRTBuilder(pins=[{"batch": 4}]).build(graphs.write("m.onnx", text))) as engine:
+    with Engine(TensorRTBuilder(max_batch=4, pins="auto").build(graphs.write("m.onnx", text))) as engine:
         for x, count in (([1, 2, 3], 3), ([1, 0, 3], 2)):
             assert engine.run({"x": graphs.f32(x)})["y"].shape == (1, count)
 
@@ -220,7 +269,7 @@ def test_verify_passes_a_ladder_and_still_sees_the_general_profile(monkeypatch):
         gain = 2 if feed["input_ids"].shape == (3, 9) else 1
         return {name: array * gain for name, array in run(context, feed, *arguments).items()}
 
-    # Both axes are proved before this shape comes, so `run` pads it.
+    # `run` pads this shape, so only a check of the general profile sees the fault.
     monkeypatch.setattr(Context, "run", wrong_at_one_unpinned_shape)
     assert not verify("m.onnx", built.engine).passed
 
