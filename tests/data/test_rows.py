@@ -49,6 +49,7 @@ def texts(path, column=None):
         ("a.csv", "Sentence 1;Sentence 2;score\na;b;1\n", None, ["a + b"]),
         ("a.csv", "passage,query\nb,a\n", None, ["a + b"]),
         ("a.csv", "id,text\n1,a\n", "2", ["a"]),
+        ("a.csv", "tweet,stars\na,5\n", "1", ["a"]),
         ("a.csv", "0,1\na,b\n", "1", ["b"]),
         ("a.tsv", "a, b\t1\nc, d\t0\n", "1", ["a, b", "c, d"]),
         ("a.tsv", "1\ta\tb\n0\tc\td\n", "2,3", ["a + b", "c + d"]),
@@ -65,6 +66,8 @@ def texts(path, column=None):
         ("-", "a, b\r\n\r\ntext\r\n[1] c\r\n", None, ["a, b", "text", "[1] c"]),
         ("-", '\ufeff{"text": "a"}\n"b"\n', None, ["a", "b"]),
         ("-", '["a", "b", "c"]', None, ["a", "b", "c"]),
+        ("-", '[{"text": "a"}, {"text": "b"}]', None, ["a", "b"]),
+        ("-", '["a", "b"]', None, ["a + b"]),
         ("-", "id,text\n1,a\n", None, ["a"]),
         ("-", "a\t1\nb\t0\n", "1", ["a", "b"]),
     ],
@@ -132,9 +135,17 @@ def test_a_wrong_column_is_the_files_fault_and_not_each_rows(save):
         next(read_rows(save("a.jsonl", '{"body": "a"}\n' * 200), "bdy"))
 
 
-def test_half_a_usual_pair_is_read_with_a_warning(save, caplog):
-    assert texts(save("a.csv", "question,sentence\na,b\n")) == ["b"]
-    assert "add --column question,sentence" in caplog.text
+@pytest.mark.parametrize(
+    ("name", "content", "expected", "warning"),
+    [
+        ("a.csv", "question,sentence\na,b\n", ["b"], "add --column question,sentence"),
+        ("a.csv", "By,Ann\n\nauthor,text\nx,a\n", ["a"], "Line 3 of a.csv is taken as its header"),
+        ("a.tsv", 'text\n"a\nb"\n', ["a\nb"], "line 2 of a.tsv joins lines"),
+    ],
+)
+def test_a_likely_reading_comes_with_a_warning(save, caplog, name, content, expected, warning):
+    assert texts(save(name, content)) == expected
+    assert warning in caplog.text
 
 
 @pytest.mark.parametrize(

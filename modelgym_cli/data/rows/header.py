@@ -36,7 +36,8 @@ def find_header(top: Sequence[str], name: str, column: str | None) -> Header:
     # pandas heads unnamed columns 0, 1, 2, and a number then means its heading.
     has_numbers_as_names = [cell for cell in first if cell] == [str(index) for index in range(max(_filled(first), 1))]
     if not has_numbers_as_names and (indices := numbered_columns(column, width)):
-        if any(map(is_usual_heading, first)) and not _has_number(first):
+        if _are_headings(first, [row for number, row in rows.items() if number > line and _filled(row)]):
+            _log.warning("Line %d of %s is taken as its header, and not as a sample.", line, name)
             return Header(line=line, delimiter=delimiter, names=first, text_columns=indices)
         return Header(line=0, delimiter=delimiter, names=[str(n + 1) for n in range(width)], text_columns=indices)
     if header := named_header(top, column):
@@ -63,6 +64,12 @@ def named_header(top: Sequence[str], column: str | None) -> Header | None:
     if len(candidates) > 1 and _is_title(top, *candidates[:2]):
         return candidates[1]
     return candidates[0]
+
+
+def _are_headings(cells: Sequence[str], below: Sequence[Sequence[str]]) -> bool:
+    """Return whether a table's first row has a usual heading, or words where every row below has a number."""
+    is_above_numbers = bool(below) and all(cells) and all(map(_has_number, below))
+    return not _has_number(cells) and (is_above_numbers or any(map(is_usual_heading, cells)))
 
 
 def _as_header(top: Sequence[str], line: int, column: str | None) -> Header | None:

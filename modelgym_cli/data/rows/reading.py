@@ -64,7 +64,9 @@ def _suffix_for(top: list[str], column: str | None) -> str:
     values = [parse(line) for line in lines]
     if not lines:
         return ".txt"
-    if lines[0] == "[" or (len(values) == 1 and isinstance(values[0], list) and len(values[0]) > 2):
+    is_one_array = len(values) == 1 and isinstance(values[0], list)
+    # Two strings on a line are a pair, as in any JSON Lines.
+    if lines[0] == "[" or (is_one_array and list(map(type, values[0])) != [str, str]):
         return ".json"
     if any(isinstance(value, dict) for value in values[:2]) or all(isinstance(value, str | list) for value in values):
         return ".jsonl"

@@ -45,6 +45,8 @@ def table_rows(lines: Iterator[str], name: str, column: str | None, label_column
 def _split(lines: Iterator[str], name: str, header: Header) -> Iterator[tuple[int, list[str]]]:
     """Yield each row's first line number and its cells. A quoted cell may run over several lines."""
     number = header.line + 1
+    # A TSV file of one column has no tabs to show where its rows end.
+    warns_of_joins = len(header.names) == 1 and name.lower().endswith(".tsv")
     for line in lines:
         taken = [line]
         try:
@@ -62,6 +64,9 @@ def _split(lines: Iterator[str], name: str, header: Header) -> Iterator[tuple[in
                 "stray quotes.",
                 _quoting_hint(header) + " Or give the samples as .jsonl or .txt.",
             )
+        if len(taken) > 1 and warns_of_joins:
+            _log.warning("A quote in line %d of %s joins lines. For one text a line, use .txt.", number, name)
+            warns_of_joins = False
         yield number, cells
         number += len(taken)
 
