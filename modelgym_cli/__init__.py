@@ -37,6 +37,7 @@ if TYPE_CHECKING:
     from modelgym_cli.api.inspect.tables import TableInfo
     from modelgym_cli.api.package import PackageResult, package
     from modelgym_cli.api.pipeline.pipeline import Pipeline
+    from modelgym_cli.api.run.run import RunResult, run
     from modelgym_cli.api.verify.results import Location, StageResult, VerifyResult
     from modelgym_cli.api.verify.run import verify
     from modelgym_cli.formats.manifest import Manifest
@@ -73,6 +74,7 @@ _LAZY = {
     "PackageResult": "api.package",
     "Pipeline": "api.pipeline.pipeline",
     "PrecisionReport": "formats.rewrite_report",
+    "RunResult": "api.run.run",
     "Runner": "tensors.runner",
     "StageResult": "api.verify.results",
     "Table": "formats.tables.table",
@@ -89,6 +91,7 @@ _LAZY = {
     "package": "api.package",
     "read_benchmark": "api.bench.results",
     "read_table": "formats.tables.reading",
+    "run": "api.run.run",
     "tune": "tuning.run",
     "verify": "api.verify.run",
 }
@@ -149,6 +152,8 @@ __all__ = [
     "read_benchmark",
     "read_table",
     "reporting_to",
+    "run",
+"RunResult",
     "tune",
     "verify",
 ]

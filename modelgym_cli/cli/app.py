@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperGroup
 
-from modelgym_cli.cli import bench, build, calibrate, doctor, export, inspect, package, tune, verify
+from modelgym_cli.cli import bench, build, calibrate, doctor, export, inspect, package, run, tune, verify
 from modelgym_cli.cli.groups import with_groups
 from modelgym_cli.cli.supervisor import supervised
 from modelgym_cli.cli.terminal import Terminal
@@ -23,6 +23,7 @@ _COMMANDS = (
     build.build,
     inspect.inspect,
     verify.verify,
+    run.run,
     bench.bench,
     tune.tune,
     package.package,

@@ -16,7 +16,7 @@ from typing import NoReturn
 from modelgym_cli.cli.status import worker_status
 from modelgym_cli.cli.terminal import Terminal
 from modelgym_cli.errors import ToolError, UnavailableError
-from modelgym_cli.files.outputs import scratch_folder
+from modelgym_cli.files.outputs import remove_partial_files, scratch_folder
 from modelgym_cli.jobs.process import die_with_parent, signal_name
 
 _STOP_SIGNALS = {signal.SIGINT: "Interrupted", signal.SIGTERM: "Terminated", signal.SIGHUP: "Hung up"}
@@ -53,6 +53,8 @@ def supervised(work: Callable[[], int], terminal: Terminal) -> int:
         ending = _wait_for(worker, watched)
     if ending.code >= 0:
         return ending.code
+    if output := worker_status.growing_output:
+        remove_partial_files(output, min_age=0)
     return _report_death(ending, terminal)
 
 

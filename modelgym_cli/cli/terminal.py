@@ -50,12 +50,15 @@ class Terminal:
         self._stderr = _console(sys.stderr)
 
     @contextmanager
-    def watching(self) -> Iterator[None]:
-        """Show the library's log and progress while the `with` block runs."""
+    def watching(self, *, shares_screen: bool = False) -> Iterator[None]:
+        """Show the library's log and progress while the `with` block runs.
+
+        With `shares_screen` the block writes to stdout, so a bar is drawn only if that goes to a file.
+        """
         with (
             _LibraryOutput(self._stderr, sys.stderr).as_stderr(),
             self._showing_log(),
-            self._progress_display() as display,
+            self._progress_display(shares_screen) as display,
             reporting_to(StatusReporter(display)),
         ):
             yield
@@ -114,8 +117,9 @@ class Terminal:
             return logging.ERROR
         return logging.INFO
 
-    def _progress_display(self) -> AbstractContextManager[Reporter]:
-        if self.quiet:
+    def _progress_display(self, shares_screen: bool) -> AbstractContextManager[Reporter]:
+        # A terminal or a pipe, which may well end at one, cannot seek.
+        if self.quiet or (shares_screen and self._stderr.is_terminal and not self._stdout.seekable()):
             return nullcontext(current_reporter())
         if self._stderr.is_terminal:
             return progress_bars(self._stderr)

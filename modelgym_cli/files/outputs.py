@@ -84,19 +84,28 @@ def temporary_file_for(destination: Path) -> Iterator[TemporaryFile]:
 
     Those that killed processes left for the same destination are deleted first.
     """
-    prefix = f".{destination.name[:50]}."
-    path = destination.with_name(f"{prefix}{secrets.token_hex(4)}.partial")
+    path = destination.with_name(f"{_partial_prefix(destination)}{secrets.token_hex(4)}.partial")
     try:
         destination.parent.mkdir(parents=True, exist_ok=True)
-        _remove_abandoned(destination.parent.glob(f"{glob.escape(prefix)}????????.partial"))
+        remove_partial_files(destination)
         try:
-            with path.open("xb") as file:
+            with path.open("x+b") as file:
                 _try_lock(file.fileno(), fcntl.LOCK_EX)
                 yield TemporaryFile(file=file, path=path, destination=destination)
         finally:
             path.unlink(missing_ok=True)
     except OSError as error:
         raise write_error(destination, error) from error
+
+
+def remove_partial_files(destination: Path, min_age: float = _SECONDS_TO_LOCK) -> None:
+    """Delete the temporary files that killed processes left for a destination, if they are this many seconds old."""
+    pattern = f"{glob.escape(_partial_prefix(destination))}????????.partial"
+    _remove_abandoned(destination.parent.glob(pattern), min_age)
+
+
+def _partial_prefix(destination: Path) -> str:
+    return f".{destination.name[:50]}."
 
 
 @contextmanager
@@ -119,12 +128,12 @@ def remove_if_empty(folders: Iterable[Path]) -> None:
             folder.rmdir()
 
 
-def _remove_abandoned(paths: Iterable[Path]) -> None:
+def _remove_abandoned(paths: Iterable[Path], min_age: float = _SECONDS_TO_LOCK) -> None:
     """Delete this user's temporary files and folders whose owner has died, which frees its lock on them."""
     for path in paths:
         with suppress(OSError), _open_descriptor(path) as descriptor:
             status = os.fstat(descriptor)
-            is_just_made = time.time() - status.st_mtime <= _SECONDS_TO_LOCK
+            is_just_made = abs(time.time() - status.st_mtime) < min_age
             if status.st_uid != os.getuid() or is_just_made:
                 continue
             if not _try_lock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB):

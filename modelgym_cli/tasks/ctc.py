@@ -12,7 +12,7 @@ class Ctc(Task):
     """The answer is a string."""
 
     def __init__(self, setup: TaskSetup) -> None:
-        self._output = setup.output([3], ["logits"], "token scores for each frame").name
+        self.output: str = setup.output([3], ["logits"], "token scores for each frame").name
         settings = read_settings(setup.processor.file("tokenizer_config.json"))
         vocabulary = read_settings(setup.processor.required("vocab.json", "A transcript"))
         # A multilingual model has a vocabulary for each language.
@@ -27,7 +27,7 @@ class Ctc(Task):
         self._separator = " " if "Phoneme" in settings.get("tokenizer_class", "") else ""
 
     def answers(self, batch: Batch) -> list[str]:
-        return [self._decode(frames) for frames in batch.outputs[self._output].argmax(axis=2).tolist()]
+        return [self._decode(frames) for frames in batch.outputs[self.output].argmax(axis=2).tolist()]
 
     def record(self, answer: str) -> dict[str, Any]:
         return {"text": answer}

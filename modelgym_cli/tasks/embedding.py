@@ -24,13 +24,14 @@ class Embedding(Task):
     def __init__(self, setup: TaskSetup) -> None:
         ranks = [3] if setup.options.pooling else [2, 3]
         output = setup.output(ranks, _USUAL_NAMES, "token vectors" if setup.options.pooling else "embeddings")
-        self._output = output.name
+        self._source = output.name
         self._normalize = setup.options.normalize
         self._modes: list[str] = []
         if setup.options.pooling:
             self._modes = [setup.options.pooling]
         elif len(output.axes) == 3:
             self._follow_modules(setup)
+        self.output = "embedding" if self._modes else self._source
 
     def answers(self, batch: Batch) -> list[Array]:
         return list(self._vectors(batch))
@@ -41,13 +42,13 @@ class Embedding(Task):
     def arrays(self, batch: Batch) -> Feed:
         if self._modes:
             return {"embedding": self._vectors(batch)}
-        return batch.outputs | {self._output: self._vectors(batch)}
+        return batch.outputs | {self._source: self._vectors(batch)}
 
     def _follow_modules(self, setup: TaskSetup) -> None:
         modules = read_modules(setup.processor)
         if "Pooling" not in modules:
             raise InputError(
-                f"'{self._output}' holds a vector for each token, and no modules.json says how to pool them.", _SAY_HOW
+                f"'{self._source}' holds a vector for each token, and no modules.json says how to pool them.", _SAY_HOW
             )
         if others := modules.keys() - {"Transformer", "Pooling", "Normalize"}:
             raise InputError(
@@ -59,7 +60,7 @@ class Embedding(Task):
         self._normalize |= "Normalize" in modules
 
     def _vectors(self, batch: Batch) -> Array:
-        vectors = batch.outputs[self._output]
+        vectors = batch.outputs[self._source]
         if self._modes:
             texts = [tokens.astype(np.float32) for tokens in self._real_tokens(batch)]
             vectors = np.hstack([np.stack([_pool(mode, tokens) for tokens in texts]) for mode in self._modes])
@@ -70,11 +71,11 @@ class Embedding(Task):
 
     def _real_tokens(self, batch: Batch) -> list[Array]:
         # Samples that came as arrays bring their own mask, and may be padded on either side.
-        tokens = batch.outputs[self._output]
+        tokens = batch.outputs[self._source]
         for name, mask in batch.feed.items():
             if batch.lengths is None and "mask" in name.lower() and mask.shape == tokens.shape[:2]:
                 return [row[is_real] for row, is_real in zip(tokens, mask != 0, strict=True)]
-        return batch.unpadded(self._output)
+        return batch.unpadded(self._source)
 
 
 def _pool(mode: str, tokens: Array) -> Any:

@@ -12,6 +12,7 @@ class Raw(Task):
     def __init__(self, setup: TaskSetup) -> None:
         asked = setup.options.output_name
         outputs = setup.signature.outputs if asked is None else [setup.asked_output(asked)]
+        self.output = asked
         self._names = [spec.name for spec in outputs]
 
     def answers(self, batch: Batch) -> list[Feed]:

@@ -12,7 +12,7 @@ class Reranking(Task):
     """The answer is a float, which is higher for a better match."""
 
     def __init__(self, setup: TaskSetup) -> None:
-        self._output = setup.output([1, 2], ["logits"], "a score for each pair").name
+        self.output: str = setup.output([1, 2], ["logits"], "a score for each pair").name
         self._activation = _activation(setup.config("each score is the sigmoid of the logit"))
         if self._activation not in ("Identity", "Sigmoid"):
             raise InputError(
@@ -21,7 +21,7 @@ class Reranking(Task):
             )
 
     def answers(self, batch: Batch) -> list[float]:
-        logits = batch.outputs[self._output]
+        logits = batch.outputs[self.output]
         if logits.size != len(logits):
             raise InputError(
                 f"A reranker gives one score for each pair, and this model gives {logits.shape[1]}.",

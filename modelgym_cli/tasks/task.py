@@ -86,6 +86,8 @@ class Task(ABC):
 
     needs_spans: ClassVar[bool] = False
     """Whether it needs each token's place in its text, which makes tokenizing slower."""
+    output: str | None = None
+    """The one of `arrays` that the answers come from, if there is only one."""
     labels: tuple[str, ...] | None = None
     """The names of the model's classes, by number, if it has any."""
 

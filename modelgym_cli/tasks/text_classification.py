@@ -11,12 +11,12 @@ class TextClassification(Task):
     """The answer is a `Classification`."""
 
     def __init__(self, setup: TaskSetup) -> None:
-        self._output = setup.output([2], ["logits"], "a score for each class").name
+        self.output: str = setup.output([2], ["logits"], "a score for each class").name
         self._problem_type = setup.config("classes are known only by number").get("problem_type")
         self.labels = setup.processor.labels()
 
     def answers(self, batch: Batch) -> list[Classification]:
-        logits = batch.outputs[self._output]
+        logits = batch.outputs[self.output]
         if self._problem_type == "regression":
             return classifications(logits, self.labels)
         if self._problem_type == "multi_label_classification" or logits.shape[1] == 1:

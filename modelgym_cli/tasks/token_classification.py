@@ -20,7 +20,7 @@ class TokenClassification(Task):
     needs_spans = True
 
     def __init__(self, setup: TaskSetup) -> None:
-        self._output = setup.output([3], ["logits"], "class scores for each token").name
+        self.output: str = setup.output([3], ["logits"], "class scores for each token").name
         # Without the labels' names there is no telling which class is outside any entity.
         setup.processor.required("config.json", "Finding entities", ", or export it again")
         self.labels = setup.processor.labels()
@@ -30,7 +30,7 @@ class TokenClassification(Task):
             raise InputError(
                 "Entities are spans of a text, and these samples are arrays.", "Give texts, or --task raw."
             )
-        scores = softmax(batch.outputs[self._output])
+        scores = softmax(batch.outputs[self.output])
         names = class_names(self.labels, scores.shape[2])
         return [_entities(text, row, names) for text, row in zip(batch.samples, scores, strict=True)]
 

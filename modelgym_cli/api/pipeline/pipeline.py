@@ -43,6 +43,7 @@ class Pipeline:
 
     Attributes:
         task: What the answers are, such as 'embedding' or 'text-classification'.
+        inputs: The name, type and shape of each of the model's inputs.
         labels: The names of the model's classes, by number, or None.
         truncated: How many samples were too long and were cut, since the pipeline was opened.
     """
@@ -107,6 +108,7 @@ class Pipeline:
                     signature=loaded.signature, processor=loaded.processor, options=options, metadata=loaded.metadata
                 )
             )
+            self.inputs = loaded.signature.inputs
             self.labels = self._task.labels
             self._kind = self._kind_of_samples()
             self._cleanup = cleanup.pop_all()
@@ -148,7 +150,7 @@ class Pipeline:
                 yield answer
 
     def results(self, samples: Iterable[Any], kind: Kind) -> Generator[Results, None, None]:
-        """Yield what the model gives for each window of samples. This is for mgym's own commands, and may change.
+        """Load the processor, and return a stream of each window's results. It is for mgym's commands, and may change.
 
         Args:
             samples: Samples of one kind. An `InputError` stands for one that could not be read.
@@ -156,7 +158,20 @@ class Pipeline:
         """
         if self._is_closed:
             raise InputError("The pipeline is closed.", "Use it inside its `with` block, or load it again.")
-        feeder = self._feeder(kind)
+        return self._results(samples, self._feeder(kind))
+
+    def close(self) -> None:
+        """Free the engine and the threads. Answers already returned stay valid."""
+        self._is_closed = True
+        self._cleanup.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _results(self, samples: Iterable[Any], feeder: Feeder) -> Generator[Results, None, None]:
         count = truncated = not_finite = 0
         prepared = overlapped(feeder.prepare, _windows(samples, feeder.window_size), feeder.workers)
         with closing(prepared), closing(overlapped(partial(self._run, feeder), prepared)) as finished:
@@ -174,17 +189,6 @@ class Pipeline:
                 not_finite,
                 count,
             )
-
-    def close(self) -> None:
-        """Free the engine and the threads. Answers already returned stay valid."""
-        self._is_closed = True
-        self._cleanup.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
 
     def _run(self, feeder: Feeder, window: Window) -> Results:
         runs = [(part.positions, feeder.run(part)) for part in window.parts]

@@ -1,0 +1,98 @@
+"""Reads what `--data` names as a stream of single samples."""
+
+import functools
+import logging
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from modelgym_cli.api.pipeline.pipeline import Pipeline
+from modelgym_cli.data.numpy_files import read_arrays
+from modelgym_cli.data.rows import read_rows
+from modelgym_cli.data.sources import Kind, find_samples
+from modelgym_cli.data.tool_files import read_polygraphy
+from modelgym_cli.errors import InputError
+from modelgym_cli.files.stdin import STDIN
+from modelgym_cli.settings.shapes import AxisRange
+from modelgym_cli.tensors.batching import batch_range
+from modelgym_cli.tensors.feeds import Feed, conform
+from modelgym_cli.tensors.signature import TensorSpec
+
+_log = logging.getLogger(__name__)
+
+_ONE_SAMPLE_A_LINE = (".txt", ".jsonl", ".ndjson")
+_ROWS_READ_AT_ONCE = AxisRange(1, 16, 16)
+
+
+class Inputs:
+    """The samples of one run.
+
+    Attributes:
+        names: Each sample's file, for images and audio.
+        blank_lines: How many were skipped so far.
+    """
+
+    def __init__(self, path: Path, column: str | None) -> None:
+        self.kind, self.files = find_samples(path)
+        self.label = "standard input" if path == STDIN else str(path)
+        self.names = self.files if self.kind in (Kind.IMAGES, Kind.AUDIO) else None
+        self.blank_lines = 0
+        self._column = column
+        if column is not None and self.kind is not Kind.TEXT:
+            _log.warning("--column has no effect on %s, which holds %s.", path, self.kind)
+
+    def samples(self, pipeline: Pipeline) -> Iterator[Any]:
+        """Return the samples as the pipeline takes them. A row that cannot be read is its `InputError`."""
+        if self.names:
+            return iter(self.names)
+        return self._texts() if self.kind is Kind.TEXT else self._arrays(pipeline.inputs)
+
+    def estimate_count(self) -> int | None:
+        """Return about how many samples there are, where that is cheap to find out."""
+        if self.names:
+            return len(self.names)
+        if all(file.suffix.lower() in _ONE_SAMPLE_A_LINE and file.is_file() for file in self.files):
+            return sum(map(_count_lines, self.files)) or None
+        return None
+
+    def located(self, problem: InputError, index: int) -> InputError:
+        """Return a problem with words that say which sample has it, unless it names its file already."""
+        files = [self.names[index]] if self.names else self.files
+        if problem.message.lower().startswith(self.label) or any(str(file) in problem.message for file in files):
+            return problem
+        place = files[0] if self.names else f"{self.label}, sample {index}"
+        return InputError(f"{place}: {problem.message}", problem.hint)
+
+    def _texts(self) -> Iterator[Any]:
+        for file in self.files:
+            for texts, _, _, problem in read_rows(file, self._column, on_blank=self._count_blank_line):
+                yield problem or (texts[0] if len(texts) == 1 else texts)
+
+    def _count_blank_line(self) -> None:
+        self.blank_lines += 1
+
+    def _arrays(self, inputs: tuple[TensorSpec, ...]) -> Iterator[Feed]:
+        has_batch = batch_range(inputs) is not None
+        # The pipeline makes its own batches, so the file's may have any number of rows.
+        any_rows = [TensorSpec(spec.name, spec.dtype, ("rows", *spec.axes[1:])) for spec in inputs]
+        for file in self.files:
+            if self.kind is Kind.POLYGRAPHY:
+                feeds = read_polygraphy(file)
+            else:
+                feeds = read_arrays(file, inputs, _ROWS_READ_AT_ONCE if has_batch else None)
+            for feed in feeds:
+                try:
+                    checked = conform(feed, any_rows if has_batch else inputs, round_floats=True)
+                except InputError as error:
+                    raise InputError(f"{file}: {error.message}", error.hint) from None
+                yield from _rows_of(checked) if has_batch else [checked]
+
+
+def _rows_of(feed: Feed) -> Iterator[Feed]:
+    for row in zip(*feed.values(), strict=True):
+        yield dict(zip(feed, row, strict=True))
+
+
+def _count_lines(path: Path) -> int:
+    with path.open("rb") as file:
+        return sum(block.count(b"\n") for block in iter(functools.partial(file.read, 2**16), b""))
