@@ -130,6 +130,7 @@ __all__ = [
     "PrecisionReport",
     "PrecisionSettings",
     "Reporter",
+    "RunResult",
     "Runner",
     "ShapeProfile",
     "ShapeSettings",
@@ -153,7 +154,6 @@ __all__ = [
     "read_table",
     "reporting_to",
     "run",
-"RunResult",
     "tune",
     "verify",
 ]

@@ -30,7 +30,12 @@ def run(
     output: Annotated[
         Path,
         option(
-            None, "--output", "-o", metavar="FILE", help="A .npy, .npz, .jsonl or .parquet file.", default="- for stdout"
+            None,
+            "--output",
+            "-o",
+            metavar="FILE",
+            help="A .npy, .npz, .jsonl or .parquet file.",
+            default="- for stdout",
         ),
     ] = Path("-"),
     keep_going: Annotated[

@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from modelgym_cli.data.processor import Processor, read_settings
@@ -17,15 +18,18 @@ _MODE_FLAGS = {
     "lasttoken": "pooling_mode_lasttoken",
 }
 TEXT_SETTINGS_FILES = ("sentence_bert_config.json", "config_sentence_transformers.json")
+MODULES_FILE = "modules.json"
+# The processor beside an engine has no subfolders, so there the Pooling module's config has this name.
+POOLING_COPY = "pooling_config.json"
 
 
 @dataclass(frozen=True, kw_only=True)
 class TextSettings:
     """What sentence-transformers does to a text before its tokenizer sees it, and where it cuts it."""
 
-    max_tokens: int | None
-    prompt: str
-    is_lower_case: bool
+    max_tokens: int | None = None
+    prompt: str = ""
+    is_lower_case: bool = False
 
 
 def read_text_settings(processor: Processor) -> TextSettings:
@@ -40,13 +44,19 @@ def read_text_settings(processor: Processor) -> TextSettings:
 
 def read_modules(processor: Processor) -> dict[str, str]:
     """Return the folder of each module in modules.json, by the name of its class, such as Pooling."""
-    path = processor.file("modules.json")
+    path = processor.file(MODULES_FILE)
     if path is None:
         return {}
     try:
         return {entry["type"].rpartition(".")[2]: entry["path"] for entry in json.loads(path.read_bytes())}
     except (ValueError, TypeError, KeyError, AttributeError) as error:
         raise InputError(f"{path} is damaged: {first_line(error)}", "Download it again.") from error
+
+
+def pooling_config(processor: Processor) -> Path | None:
+    """Return the file that says how the model pools, if it has one."""
+    folder = read_modules(processor).get("Pooling")
+    return None if folder is None else processor.file(f"{folder}/config.json") or processor.file(POOLING_COPY)
 
 
 def pooling_modes(config: Any, hint: str) -> list[str]:

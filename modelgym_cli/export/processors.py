@@ -8,6 +8,7 @@ from typing import Any
 
 import transformers
 
+from modelgym_cli.data.sentence_config import TEXT_SETTINGS_FILES
 from modelgym_cli.errors import MgymError
 from modelgym_cli.export.checkpoint import Checkpoint
 
@@ -50,6 +51,9 @@ class Processors:
         self._config.to_json_file(folder / "config.json", use_diff=False)
         if self.tokenizer is not None:
             self.tokenizer.save_pretrained(folder)
+            for name in TEXT_SETTINGS_FILES:
+                if settings := self._checkpoint.json(name):
+                    (folder / name).write_text(json.dumps(settings, indent=2))
         if self.settings:
             (folder / "preprocessor_config.json").write_text(json.dumps(self.settings, indent=2))
 

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from modelgym_cli.data.processor import read_settings
-from modelgym_cli.data.sentence_config import pooling_modes, read_modules
+from modelgym_cli.data.sentence_config import pooling_config, pooling_modes, read_modules
 from modelgym_cli.errors import InputError, listing
 from modelgym_cli.tasks.task import Batch, Task, TaskSetup
 from modelgym_cli.tensors.feeds import Array, Feed
@@ -46,7 +46,8 @@ class Embedding(Task):
 
     def _follow_modules(self, setup: TaskSetup) -> None:
         modules = read_modules(setup.processor)
-        if "Pooling" not in modules:
+        config = pooling_config(setup.processor)
+        if config is None:
             raise InputError(
                 f"'{self._source}' holds a vector for each token, and no modules.json says how to pool them.", _SAY_HOW
             )
@@ -55,7 +56,6 @@ class Embedding(Task):
                 f"The file stops at token vectors, and lacks the model's {listing(sorted(others))} module.",
                 "Make a file that has it with: mgym export MODEL",
             )
-        config = setup.processor.required(f"{modules['Pooling']}/config.json", "Pooling", ", or --pooling")
         self._modes = pooling_modes(read_settings(config), _SAY_HOW)
         self._normalize |= "Normalize" in modules
 

@@ -4,6 +4,7 @@ import logging
 from pathlib import Path
 
 from modelgym_cli.data.processor import PROCESSOR_FILES, Processor, read_settings
+from modelgym_cli.data.sentence_config import MODULES_FILE, POOLING_COPY, TEXT_SETTINGS_FILES, pooling_config
 from modelgym_cli.errors import InputError, listing
 from modelgym_cli.graph.source import Source
 from modelgym_cli.settings.data import DataOptions
@@ -13,6 +14,7 @@ _log = logging.getLogger(__name__)
 _CONFIG = "config.json"
 # A speech model's tokenizer is its vocabulary alone.
 _FILES = tuple(dict.fromkeys((*PROCESSOR_FILES, _CONFIG, "vocab.json", "added_tokens.json", "special_tokens_map.json")))
+_SENTENCE_FILES = (*TEXT_SETTINGS_FILES, MODULES_FILE)
 # Many programs have a config.json. A model's has one of these keys.
 _MODEL_CONFIG_KEYS = frozenset({"architectures", "id2label", "model_type", "pretrained_cfg"})
 
@@ -37,7 +39,7 @@ def processor_files(source: Source, options: DataOptions) -> dict[str, bytes]:
 
 def _paths_of(processor: Processor) -> dict[str, Path]:
     paths, failures = {}, {}
-    for name in _FILES:
+    for name in (*_FILES, *_SENTENCE_FILES):
         try:
             path = processor.file(name)
         except InputError as error:
@@ -46,6 +48,8 @@ def _paths_of(processor: Processor) -> dict[str, Path]:
             continue
         if path and (name != _CONFIG or _is_model_config(path)):
             paths[name] = path
+    if MODULES_FILE in paths and (pooling := pooling_config(processor)):
+        paths[POOLING_COPY] = pooling
     if failures and not paths:
         raise next(iter(failures.values()))
     if failures:

@@ -203,13 +203,7 @@ class Pipeline:
 
     def _new_feeder(self, kind: Kind) -> Feeder:
         if kind is Kind.TEXT:
-            return TextFeeder(
-                self._model,
-                batch_size=self._batch_size,
-                max_tokens=self._max_tokens,
-                with_spans=self._task.needs_spans,
-                needs_pairs=self.task is TaskName.RERANKING,
-            )
+            return TextFeeder(self._model, self.task, batch_size=self._batch_size, max_tokens=self._max_tokens)
         if kind is Kind.IMAGES:
             return ImageFeeder(self._model, self._data_options, self._batch_size, self._cleanup)
         if kind is Kind.AUDIO:

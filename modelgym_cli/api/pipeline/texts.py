@@ -10,10 +10,12 @@ import numpy as np
 from modelgym_cli.api.pipeline.feeder import Feeder, Part, Window, attempt, split_problems
 from modelgym_cli.api.pipeline.model import LoadedModel
 from modelgym_cli.api.pipeline.token_limit import token_limit
-from modelgym_cli.data.sentence_config import read_text_settings
+from modelgym_cli.data.sentence_config import TextSettings, read_text_settings
 from modelgym_cli.data.text import TextEncoder, Tokens, token_input
 from modelgym_cli.errors import InputError
 from modelgym_cli.settings.shapes import ShapeProfile
+from modelgym_cli.settings.tasks import TaskName
+from modelgym_cli.tasks.registry import TASKS
 from modelgym_cli.tasks.task import Batch
 from modelgym_cli.tensors.feeds import Array
 from modelgym_cli.tensors.packing import packing_of
@@ -34,9 +36,7 @@ _TOKENS_IN_A_RUN = 2048
 class TextFeeder(Feeder):
     """Takes strings, and pairs of strings."""
 
-    def __init__(
-        self, model: LoadedModel, *, batch_size: int | None, max_tokens: int | None, with_spans: bool, needs_pairs: bool
-    ) -> None:
+    def __init__(self, model: LoadedModel, task: TaskName, *, batch_size: int | None, max_tokens: int | None) -> None:
         super().__init__(model.runner)
         self._ids = token_input(model.signature)
         rows = model.rows(batch_size, _USUAL_ROWS)
@@ -44,9 +44,10 @@ class TextFeeder(Feeder):
             raise InputError("The model's inputs share no batch axis, so text cannot fill them.", "Give a .npz file.")
         self._rows = rows
         self._tokens_in_a_run = math.inf if batch_size else _TOKENS_IN_A_RUN
-        self._settings = read_text_settings(model.processor)
-        self._with_spans = with_spans
-        self._needs_pairs = needs_pairs
+        is_sentence_model = task in (TaskName.EMBEDDING, TaskName.RERANKING)
+        self._settings = read_text_settings(model.processor) if is_sentence_model else TextSettings()
+        self._with_spans = TASKS[task].needs_spans
+        self._needs_pairs = task is TaskName.RERANKING
         self.max_tokens, hint = token_limit(model, self._settings, max_tokens)
         self.truncation_note = f"{self.max_tokens} tokens. {hint}"
         self._encoder = TextEncoder(model.signature, model.processor, self.max_tokens)

@@ -1,8 +1,9 @@
 """Picks the reader for a file of text samples, or for standard input."""
 
+import functools
 import itertools
 import logging
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 from modelgym_cli.data.rows.header import named_header
@@ -20,7 +21,9 @@ TEXT_SUFFIXES = (".txt", ".jsonl", ".ndjson", ".csv", ".tsv")
 _ROWS_JUDGED = 100
 
 
-def read_rows(path: Path, column: str | None, *, label_column: str | None = None) -> Iterator[Row]:
+def read_rows(
+    path: Path, column: str | None, *, label_column: str | None = None, on_blank: Callable[[], None] | None = None
+) -> Iterator[Row]:
     """Yield the rows of a file, or of standard input for `-`, and skip blank ones.
 
     A row that is bad by itself is yielded with its problem. A file that is bad as a whole raises InputError.
@@ -29,11 +32,12 @@ def read_rows(path: Path, column: str | None, *, label_column: str | None = None
         path: The file.
         column: The text's column, by name or by number from 1. Two, with a comma between, make a pair.
         label_column: The label's column, by name or number. "label" also finds a usual heading such as "score".
+        on_blank: Called for each blank line that is skipped.
     """
     if path.suffix.lower() == ".parquet":
         rows = parquet_rows(path, column, label_column)
     else:
-        rows = _text_rows(path, column, label_column)
+        rows = _text_rows(path, column, label_column, on_blank)
     first = list(itertools.islice(rows, _ROWS_JUDGED))
     problems = [row.problem for row in first if row.problem and not isinstance(row.problem, BlankTextError)]
     if problems and len(problems) == len(first):
@@ -43,18 +47,33 @@ def read_rows(path: Path, column: str | None, *, label_column: str | None = None
     yield from rows
 
 
-def _text_rows(path: Path, column: str | None, label_column: str | None) -> Iterator[Row]:
+def _text_rows(
+    path: Path, column: str | None, label_column: str | None, on_blank: Callable[[], None] | None
+) -> Iterator[Row]:
     name = "Standard input" if path == STDIN else str(path)
     try:
         with open_stdin() if path == STDIN else open_text(path) as file:
             top = list(itertools.islice(file, TOP_LINES))
             suffix = _suffix_for(top, column) if path == STDIN else path.suffix.lower()
-            yield from _READERS.get(suffix, json_line_rows)(itertools.chain(top, file), name, column, label_column)
+            lines: Iterator[str] = itertools.chain(top, file)
+            read = _READERS.get(suffix, json_line_rows)
+            if on_blank and read is table_rows:
+                read = functools.partial(table_rows, on_blank=on_blank)
+            elif on_blank and read is not json_file_rows:
+                lines = _noting_blanks(lines, on_blank)
+            yield from read(lines, name, column, label_column)
     except UnicodeError as error:
         hint = "Pipe in UTF-8 text. Other data must be a file." if path == STDIN else "Save it as UTF-8."
         raise InputError(f"{name} is not text in an encoding that mgym knows.", hint) from error
     except OSError as error:
         raise InputError(f"{name} cannot be read: {error.strerror}.", "Check the path and its permissions.") from error
+
+
+def _noting_blanks(lines: Iterable[str], on_blank: Callable[[], None]) -> Iterator[str]:
+    for line in lines:
+        if line.isspace():
+            on_blank()
+        yield line
 
 
 def _suffix_for(top: list[str], column: str | None) -> str:
@@ -89,4 +108,9 @@ def _line_rows(lines: Iterable[str], name: str, column: str | None, label_column
     return (Row((text,), number) for number, text in enumerate(map(str.strip, lines), start=1) if text)
 
 
-_READERS = {".txt": _line_rows, ".csv": table_rows, ".tsv": table_rows, ".json": json_file_rows}
+_READERS: dict[str, Callable[..., Iterator[Row]]] = {
+    ".txt": _line_rows,
+    ".csv": table_rows,
+    ".tsv": table_rows,
+    ".json": json_file_rows,
+}

@@ -3,7 +3,7 @@
 import csv
 import itertools
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from modelgym_cli.data.rows.columns import label_index, no_label_column, warn_of_half_a_pair
 from modelgym_cli.data.rows.header import Header, find_header
@@ -18,7 +18,13 @@ TOP_LINES = 20
 _LONGEST_CELL = 2**24
 
 
-def table_rows(lines: Iterator[str], name: str, column: str | None, label_column: str | None) -> Iterator[Row]:
+def table_rows(
+    lines: Iterator[str],
+    name: str,
+    column: str | None,
+    label_column: str | None,
+    on_blank: Callable[[], None] = lambda: None,
+) -> Iterator[Row]:
     """Yield the rows of a table, whatever its delimiter."""
     csv.field_size_limit(max(csv.field_size_limit(), _LONGEST_CELL))
     top = list(itertools.islice(lines, TOP_LINES))
@@ -30,8 +36,11 @@ def table_rows(lines: Iterator[str], name: str, column: str | None, label_column
     if column is None:
         warn_of_half_a_pair(name, names, header.text_columns)
     for line, cells in _split(itertools.chain(top[header.line :], lines), name, header):
+        if not "".join(cells).strip():
+            on_blank()
+            continue
         # Files that were joined together repeat their header.
-        if not "".join(cells).strip() or (header.line and width > 1 and cells == names):
+        if header.line and width > 1 and cells == names:
             continue
         if "".join(cells[width:]).strip() or (len(cells) < width and not header.line):
             fault = f"{place} {line}: it has {len(cells)} cells, and the table has {width} columns."
