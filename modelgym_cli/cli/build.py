@@ -11,6 +11,7 @@ from modelgym_cli.cli import views
 from modelgym_cli.cli.builder_options import BuilderOptions
 from modelgym_cli.cli.options import (
     BudgetOptions,
+    IoOptions,
     PrecisionOptions,
     ReadingOptions,
     ShapeOptions,
@@ -72,6 +73,7 @@ def build(
     budget: BudgetOptions,
     reading: ReadingOptions,
     precision_settings: PrecisionOptions,
+    io: IoOptions,
     shapes: ShapeOptions,
     settings: BuilderOptions,
     target: TargetOptions,
@@ -86,6 +88,8 @@ def build(
         shapes=shapes,
         data_options=reading,
         settings=settings,
+        uint8_images=io.uint8_images,
+        io_dtype=io.io_dtype,
         meta=_parse_meta(meta or ()),
         sdk=target.sdk,
         device=target.device,
@@ -130,6 +134,7 @@ def _render(result: "BuildResult", verbose: bool) -> Iterator[RenderableType]:
     yield views.headline(outcome, f"{result.engine} ({manifest.precision_used}, {size})")
     yield from views.tensors(manifest.inputs, manifest.outputs)
     yield from views.profiles(manifest.profiles)
+    yield from views.engine_extras(manifest)
     if packing := manifest.packing:
         exact = f", with exact profiles for {', '.join(map(str, packing.ladder))}" if packing.ladder else ""
         yield ""

@@ -110,6 +110,8 @@ def _render_engine(info: "EngineInfo", verbose: bool) -> Iterator[RenderableType
         yield views.facts([("Prefix", info.prefix)])
     yield from views.tensors(info.inputs, info.outputs)
     yield from views.profiles(info.profiles)
+    if info.manifest:
+        yield from views.engine_extras(info.manifest)
     if info.row_length:
         exact = f", with exact profiles for {', '.join(map(str, info.ladder))} rows" if info.ladder else ""
         yield ""

@@ -12,6 +12,7 @@ from modelgym_cli.errors import InputError
 from modelgym_cli.settings.budget import Budget
 from modelgym_cli.settings.data import DataOptions
 from modelgym_cli.settings.engine import EngineOptions
+from modelgym_cli.settings.io import IoSettings
 from modelgym_cli.settings.precision import CalibrationMethod, Precision, PrecisionSettings
 from modelgym_cli.settings.shapes import (
     Shape,
@@ -257,6 +258,22 @@ def _chosen_precision(name: str | None, *, fp16: bool, int8: bool) -> Precision 
 
 
 PrecisionOptions = Annotated[PrecisionSettings | None, Options(precision_options)]
+
+
+def io_options(
+    uint8_images: Annotated[
+        bool, option(_PRECISION, "--uint8-images", help="Take uint8 NHWC images in RGB, and normalize in the engine.")
+    ] = False,
+    io_dtype: Annotated[
+        str | None,
+        option(_PRECISION, "--io-dtype", metavar="fp16", help="Of float inputs and outputs.", default="the file's"),
+    ] = None,
+) -> IoSettings:
+    """Collect the flags that change the types of an engine's inputs and outputs."""
+    return IoSettings(uint8_images, io_dtype)
+
+
+IoOptions = Annotated[IoSettings, Options(io_options)]
 
 _SHAPES = "Shapes"
 

@@ -11,6 +11,7 @@ from rich.console import RenderableType
 from modelgym_cli.cli import views
 from modelgym_cli.cli.options import (
     BudgetOptions,
+    IoOptions,
     ReadingOptions,
     Report,
     ShapeOptions,
@@ -55,6 +56,7 @@ def tune(
     trust_remote_code: Annotated[bool, option(_EXPORT, "--trust-remote-code", help="As for export.")] = False,
     budget: BudgetOptions,
     reading: ReadingOptions,
+    io: IoOptions,
     shapes: ShapeOptions,
     target: TargetOptions,
     terminal: TerminalOptions,
@@ -82,6 +84,8 @@ def tune(
             min_agreement=budget.min_agreement,
             ignore_output=budget.ignore_output,
             shapes=shapes,
+            uint8_images=io.uint8_images,
+            io_dtype=io.io_dtype,
             time_limit=time_limit,
             trial_timeout=trial_timeout,
             work_dir=work_dir,

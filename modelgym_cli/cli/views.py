@@ -15,6 +15,7 @@ from modelgym_cli.tensors.profiles import Profile
 from modelgym_cli.tensors.signature import TensorSpec
 
 if TYPE_CHECKING:
+    from modelgym_cli.formats.manifest import Manifest
     from modelgym_cli.formats.rewrite_report import PrecisionReport, QuantizationReport, SpeedRewrite
 
 _NAMES_PER_REASON = 2
@@ -151,3 +152,19 @@ def _shortened(names: list[str]) -> list[str]:
     if hidden <= 1:
         return names
     return [*names[:_NAMES_PER_REASON], f"and {hidden} more (-v lists all)"]
+
+
+def engine_extras(manifest: "Manifest") -> Iterator[RenderableType]:
+    """Say what lies beside an engine, and what it does to an image before the model sees it."""
+    rows = []
+    if manifest.task:
+        rows.append(("Task", manifest.task))
+    if manifest.processor:
+        rows.append(("Processor", manifest.processor.folder))
+    if image := manifest.io.image:
+        scale, offset = (", ".join(f"{value:.4g}" for value in each) for each in (image.scale, image.offset))
+        order = ", in BGR order" if image.is_bgr else ""
+        rows.append(("Normalizes", f"{image.name} * ({scale}) + ({offset}){order}"))
+    if rows:
+        yield ""
+        yield facts(rows)

@@ -21,6 +21,7 @@ from modelgym_cli.files.stdin import STDIN, keep_stdin
 from modelgym_cli.settings.data import DataOptions, DataSource
 from modelgym_cli.settings.shapes import AxisRange
 from modelgym_cli.tensors.batching import CPU_BATCH, batch_range, first_rows
+from modelgym_cli.tensors.engine_io import EngineIo
 from modelgym_cli.tensors.feeds import Feed, conform
 from modelgym_cli.tensors.signature import Signature
 
@@ -44,6 +45,8 @@ class SampleReader:
     ranges: Mapping[str, AxisRange] = field(default_factory=dict)
     """What text and images are fitted to, on each dynamic axis."""
     batch: AxisRange = CPU_BATCH
+    io: EngineIo = field(default_factory=EngineIo)
+    """Normalizes arrays of pixels that were saved for an engine with a uint8 input."""
     _truncation: Truncation = field(default_factory=Truncation, init=False, repr=False, compare=False)
 
     @property
@@ -94,7 +97,7 @@ class SampleReader:
 
     def _as_feed(self, sample: Any, label: str) -> Feed:
         try:
-            return conform(self._named(sample), self.signature.inputs, round_floats=True)
+            return conform(self.io.to_source(self._named(sample)), self.signature.inputs, round_floats=True)
         except InputError as error:
             raise InputError(f"{label}: {error.message}", error.hint) from None
 

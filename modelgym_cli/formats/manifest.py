@@ -22,6 +22,7 @@ from modelgym_cli.formats.engine_processor import (
 )
 from modelgym_cli.formats.rewrite_report import Measurements, PrecisionReport, SdkCapabilities
 from modelgym_cli.settings.precision import PrecisionSettings
+from modelgym_cli.tensors.engine_io import EngineIo
 from modelgym_cli.tensors.profiles import Profile, profile_to_json
 from modelgym_cli.tensors.signature import TensorSpec
 from modelgym_cli.version import __version__
@@ -124,6 +125,13 @@ class Manifest:
     """The task that the model was exported for, if mgym exported it."""
     processor: ProcessorRecord | None = None
     """The copy of the tokenizer or processor beside the engine. `processor_folder` finds it."""
+    io: EngineIo = field(default_factory=EngineIo)
+    """How `inputs`, `outputs` and `profiles` relate to the source's, after `--uint8-images` or `--io-dtype`."""
+
+    @property
+    def source_profiles(self) -> tuple[Profile, ...]:
+        """The profiles, with the axes in the order that the source has them."""
+        return self.io.source_profiles(self.profiles)
 
     @property
     def precision_name(self) -> str:
@@ -162,6 +170,7 @@ class Manifest:
             **({"packing": self.packing.to_json()} if self.packing else {}),
             **({"task": self.task} if self.task else {}),
             **({"processor": asdict(self.processor)} if self.processor else {}),
+            **({"io": asdict(self.io)} if self.io else {}),
         }
 
     @classmethod
@@ -170,7 +179,11 @@ class Manifest:
         from_record(record, _RequiredKeys)
         PrecisionSettings.from_json(record["settings"])
         profiles = [_with_input_names(profile) for profile in record["profiles"]]
-        return from_record({**record, "profiles": profiles}, cls)
+        manifest = from_record({**record, "profiles": profiles}, cls)
+        image = manifest.io.image
+        if image and any(len(profile[image.name].max) != 4 for profile in manifest.profiles):
+            raise ValueError(f"'{image.name}' is not an image.")
+        return manifest
 
 
 def _with_input_names(profile: Mapping[str, Any]) -> dict[str, Any]:

@@ -17,6 +17,7 @@ from modelgym_cli.graph.repair.normalize import normalize
 from modelgym_cli.settings.data import DataOptions
 from modelgym_cli.settings.shapes import AxisRange, ShapeSettings
 from modelgym_cli.tensors.batching import CPU_BATCH
+from modelgym_cli.tensors.engine_io import EngineIo
 from modelgym_cli.tensors.profiles import Profile, axis_ranges, known_ranges
 from modelgym_cli.tensors.signature import Signature
 
@@ -57,13 +58,25 @@ class Source:
         return Processor.locate(options.processor, self.files[0], recorded.processor if recorded else None)
 
     def reader(
-        self, options: DataOptions, fit: Profile | ShapeSettings | None = None, batch: AxisRange = CPU_BATCH
+        self,
+        options: DataOptions,
+        fit: Profile | ShapeSettings | None = None,
+        batch: AxisRange = CPU_BATCH,
+        io: EngineIo | None = None,
     ) -> SampleReader:
-        """Return a reader that turns samples into batches of `batch` rows, with texts and images sized to `fit`."""
+        """Return a reader that turns samples into batches of `batch` rows, with texts and images sized to `fit`.
+
+        With an engine's `io`, the samples may also hold the uint8 pixels that the engine takes.
+        """
         if fit is None or isinstance(fit, ShapeSettings):
             ranges = known_ranges(self.signature, fit or ShapeSettings())
         else:
             ranges = axis_ranges(self.signature.inputs, fit)
         return SampleReader(
-            signature=self.signature, processor=self.processor(options), options=options, ranges=ranges, batch=batch
+            signature=self.signature,
+            processor=self.processor(options),
+            options=options,
+            ranges=ranges,
+            batch=batch,
+            io=io or EngineIo(),
         )

@@ -8,6 +8,8 @@ SIMULATION_ALLOWANCE = 3
 PADDING_LIMIT = 1e-3
 # In an engine that does not, they may move it this many times as far as running it again does.
 PADDING_ALLOWANCE = 3
+# Two normalizations of the same pixels in fp32 may differ by this much.
+NORMALIZATION_LIMIT = 1e-5
 # Against itself an engine may differ by reordered rounding and no more, which gets this share of its limit.
 SHARE_AGAINST_ITSELF = 1 / 3
 

@@ -8,10 +8,12 @@ import onnx_ir as ir
 
 from modelgym_cli.formats.manifest import Manifest
 from modelgym_cli.formats.rewrite_report import Measurements, PrecisionReport, SdkCapabilities
+from modelgym_cli.graph.precision.io_types import set_io_types
 from modelgym_cli.graph.source import Source
 from modelgym_cli.rewriting.packing import pack, refuse_unpackable_settings
 from modelgym_cli.rewriting.pipeline import rewrite
 from modelgym_cli.settings.precision import PrecisionSettings
+from modelgym_cli.tensors.engine_io import EngineIo
 from modelgym_cli.tensors.profiles import Profile
 
 
@@ -37,6 +39,8 @@ class Recipe:
     """What an earlier rewrite took from its table and data. With these, neither is read again."""
     row_length: int | None = None
     """The tokens in a row, if the graph is to be packed."""
+    io: EngineIo = field(default_factory=EngineIo)
+    """The inputs and outputs that the graph gets in place of the source's. `profile` is still the source's."""
 
     @classmethod
     def from_manifest(cls, manifest: Manifest, profile: Profile) -> Self:
@@ -47,6 +51,7 @@ class Recipe:
             capabilities=manifest.forms,
             measurements=manifest.measurements,
             row_length=manifest.packing.row_length if manifest.packing else None,
+            io=manifest.io,
         )
 
     def keeping_fp32(self, globs: Sequence[str]) -> Self:
@@ -64,4 +69,6 @@ class Recipe:
         report, measurements = rewrite(
             clone, self.settings, profile=profile, forms=self.capabilities, measured=self.measurements
         )
+        if self.io:
+            set_io_types(clone.model, self.io)
         return RewrittenGraph(model=clone.model, report=report, measurements=measurements)

@@ -12,6 +12,7 @@ from modelgym_cli.settings.builder import BuilderSettings
 from modelgym_cli.settings.data import DataOptions
 from modelgym_cli.settings.engine import EngineOptions
 from modelgym_cli.settings.flags import flags_for
+from modelgym_cli.settings.io import IoSettings
 from modelgym_cli.settings.precision import PrecisionSettings
 from modelgym_cli.settings.shapes import AxisRange, ShapeProfile, ShapeSettings
 
@@ -26,6 +27,8 @@ class BuildSpec:
     """The input shapes that the engine accepts."""
     builder: BuilderSettings = field(default_factory=BuilderSettings)
     """The settings of TensorRT's builder."""
+    io: IoSettings = field(default_factory=IoSettings)
+    """The types of the engine's inputs and outputs."""
     meta: Mapping[str, str] = field(default_factory=dict)
     """Notes of the user's own, which the manifest records."""
     sdk: str | None = None
@@ -66,6 +69,7 @@ class BuildSpec:
                 "precision": _read_precision(record.get("precision", {})),
                 "shapes": _read_shapes(record.get("shapes", {})),
                 "builder": BuilderSettings(**record.get("builder", {})),
+                "io": IoSettings(**record.get("io", {})),
             }
             return cls(**{**record, **groups})
         except (TypeError, AttributeError) as error:
@@ -83,6 +87,7 @@ class BuildSpec:
         return [
             *self.precision.to_flags(absolute_paths=False),
             *self.shapes.to_flags(),
+            *self.io.to_flags(),
             *self.builder.to_flags(),
             *flags_for(own),
         ]

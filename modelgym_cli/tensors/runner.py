@@ -39,6 +39,12 @@ def check_interface(signature: Signature, runner: Runner, label: str) -> None:
         raise InputError(
             f"The model takes {_described(signature.inputs)}, but {label} takes {_described(runner.inputs)}.", hint
         )
+    floats = {spec.name for spec in signature.inputs if spec.is_float}
+    if pixels := [spec.name for spec in runner.inputs if spec.dtype == "uint8" and spec.name in floats]:
+        raise InputError(
+            f"The model takes '{pixels[0]}' as floats, but {label} takes it as uint8.",
+            "If that is an engine built with --uint8-images, put its manifest beside it, which says how they relate.",
+        )
     missing = _ranks(signature.outputs).keys() - _ranks(runner.outputs).keys()
     if missing:
         raise InputError(

@@ -9,6 +9,7 @@ from modelgym_cli.errors import InputError
 from modelgym_cli.metrics.expected import Expected, OutputKind, Role, ignoring_padding
 from modelgym_cli.metrics.results import OutputResult
 from modelgym_cli.metrics.scorecard import Criteria, Scorecard
+from modelgym_cli.tensors.engine_io import EngineIo, widened
 from modelgym_cli.tensors.feeds import Feed, cast_feed
 from modelgym_cli.trt.runtime.engine import Engine
 
@@ -38,13 +39,16 @@ def measure_accuracy(
     mask: str | None,
     criteria: Criteria,
     reference: Reference | None,
+    io: EngineIo,
 ) -> Accuracy:
     """Compare the engine's outputs for each feed with the source's, leaving out what `mask` marks as padding."""
-    is_ragged = mask is not None and _can_run_ragged(engine, cast_feed(feeds[0], engine.inputs), mask)
+    is_ragged = mask is not None and _can_run_ragged(engine, cast_feed(io.to_engine(feeds[0]), engine.inputs), mask)
     scorecards: dict[str, Scorecard] = {}
     for feed, results in zip(feeds, source_results, strict=True):
-        typed = cast_feed(feed, engine.inputs)
+        typed = cast_feed(io.to_engine(feed), engine.inputs)
         actual = engine.run_ragged(typed, mask=mask) if is_ragged else engine.run(typed, poison_outputs=True)
+        if io.fp16:
+            actual = widened(actual)
         if reference:
             expected = reference.settle(feed, reference.interpret(feed, results), actual)
         else:

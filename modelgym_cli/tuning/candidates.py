@@ -73,4 +73,4 @@ def own_flags(spec: BuildSpec, base: BuildSpec) -> tuple[str, ...]:
 
 
 def _with_precision(base: BuildSpec, precision: Precision, **settings: Any) -> BuildSpec:
-    return replace(base, precision=PrecisionSettings(precision, **settings))
+    return replace(base, precision=PrecisionSettings(precision, data_options=base.precision.data_options, **settings))

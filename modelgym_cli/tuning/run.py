@@ -2,7 +2,7 @@
 
 import shutil
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 from modelgym_cli.api.build.processor import processor_files
@@ -12,10 +12,13 @@ from modelgym_cli.files.outputs import check_outputs, folder_lock
 from modelgym_cli.formats.manifest import manifest_path
 from modelgym_cli.graph.source import Source
 from modelgym_cli.graph.speed.tanh_forms import may_have_gelu
+from modelgym_cli.rewriting.io import resolve_io
 from modelgym_cli.settings.budget import Budget
 from modelgym_cli.settings.build import BuildSpec
 from modelgym_cli.settings.data import DataOptions, DataSource, data_files
 from modelgym_cli.settings.export import ExportSettings
+from modelgym_cli.settings.io import IoSettings
+from modelgym_cli.settings.precision import PrecisionSettings
 from modelgym_cli.settings.shapes import ShapeSettings
 from modelgym_cli.tensors.profiles import resolve_profiles
 from modelgym_cli.trt.cuda import describe_gpu
@@ -51,6 +54,8 @@ def tune(
     export_settings: ExportSettings | None = None,
     min_cosine: float | None = None,
     ignore_output: Sequence[str] = (),
+    uint8_images: bool = False,
+    io_dtype: str | None = None,
 ) -> TuneResult:
     """Find the fastest engine within an accuracy budget, and write it with its manifest.
 
@@ -77,6 +82,8 @@ def tune(
         export_settings: How a model that is not an ONNX file is exported.
         min_cosine: The limit on the worst sample's cosine similarity.
         ignore_output: Globs over the names of outputs that are not to be judged.
+        uint8_images: Let the engine take uint8 NHWC images in RGB, and normalize them itself.
+        io_dtype: 'fp16' gives the engine's float inputs and outputs that type.
     """
     _check_limits(samples, time_limit, trial_timeout)
     deadline = deadline_after(time_limit)
@@ -89,7 +96,16 @@ def tune(
     _check_files(paths, data, report)
     installed = load_sdk(sdk)
     machine = f"{describe_gpu(device)}, {installed}"
-    base = BuildSpec(shapes=shapes or ShapeSettings(), sdk=installed.name, device=device)
+    data_options = data_options or DataOptions()
+    # Trials are given arrays, so only the normalization of uint8 images concerns their builds.
+    normalization = replace(data_options, column=None) if uint8_images else DataOptions()
+    base = BuildSpec(
+        precision=PrecisionSettings(data_options=normalization),
+        shapes=shapes or ShapeSettings(),
+        io=IoSettings(uint8_images, io_dtype),
+        sdk=installed.name,
+        device=device,
+    )
 
     with folder_lock(paths.jobs, f"Another search is using {paths.work_dir}."):
         schedule = Schedule.in_folder(paths.jobs, trial_timeout=trial_timeout, deadline=deadline)
@@ -97,10 +113,13 @@ def tune(
             export_once(schedule, str(model), paths.onnx, export_settings, export_flags)
         source = Source.open(paths.onnx)
         budget.judged_outputs([spec.name for spec in source.signature.outputs])
-        processor = processor_files(source, data_options or DataOptions())
+        processor = processor_files(source, data_options)
         profile = resolve_profiles(source.signature, base.shapes)[0]
-        workload = split_samples(source, profile, data, data_options or DataOptions(), samples)
+        io = resolve_io(base.io, source, data_options, profile)
+        workload = split_samples(source, profile, data, data_options, samples, io)
         facts = [sha256_of(source.files), workload.digest, base.to_json()["shapes"], machine, __version__]
+        if io:
+            facts.append(asdict(io))
         workspace = Workspace.inside(paths.work_dir, facts)
         mask = source.signature.padding_mask
         search = Search(

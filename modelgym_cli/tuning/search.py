@@ -213,7 +213,13 @@ class Search:
     def _verify(self, trial: Trial) -> None:
         """Mark the trial as lost if it fails `verify`. The data has only some shapes, and that tries the rest."""
         candidate = trial.candidate
-        job = self._engine_job("verify", trial, model=str(self.model), ignore_output=self.budget.ignore_output)
+        job = self._engine_job(
+            "verify",
+            trial,
+            model=str(self.model),
+            ignore_output=self.budget.ignore_output,
+            reading=asdict(self.base.precision.data_options),
+        )
         (outcome,) = self.schedule.run(f"Verifying {candidate.name}", [job])
         if outcome.failure == OUT_OF_TIME:
             self.notes.append("The time limit came before mgym verify had run on the winner. Run it yourself.")

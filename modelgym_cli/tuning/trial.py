@@ -23,6 +23,7 @@ from modelgym_cli.jobs.process import die_with_parent
 from modelgym_cli.jobs.worker import Step, serve
 from modelgym_cli.settings.budget import Budget
 from modelgym_cli.settings.build import BuildSpec
+from modelgym_cli.settings.data import DataOptions
 from modelgym_cli.settings.engine import EngineOptions
 from modelgym_cli.settings.export import ExportSettings
 
@@ -90,37 +91,56 @@ def check(
     from modelgym_cli.graph.source import Source
     from modelgym_cli.metrics.scorecard import Criteria
     from modelgym_cli.metrics.tolerances import tolerances_for
+    from modelgym_cli.tensors.engine_io import EngineIo
     from modelgym_cli.tuning.accuracy import measure_accuracy
     from modelgym_cli.tuning.timing import compile_timed_shapes
     from modelgym_cli.tuning.workload import load_feeds
 
     manifest = read_manifest(Path(engine))
+    io = manifest.io if manifest else EngineIo()
     tolerances = tolerances_for(manifest.precision.effective if manifest else "fp16", tf32=True)
     criteria = Criteria(tolerances=tolerances, budget=Budget(**budget or {}))
     source = Reference(Source.open(model), tolerances.noise, criteria.budget) if model else None
     with _open(engine, loading) as loaded:
         feeds = list(load_feeds(Path(inputs)))
-        accuracy = measure_accuracy(loaded, feeds, load_feeds(Path(outputs)), mask, criteria, source)
+        accuracy = measure_accuracy(loaded, feeds, load_feeds(Path(outputs)), mask, criteria, source, io)
         # Checks run side by side. Compiling here lets timing have the GPU to itself only briefly.
-        compile_timed_shapes(loaded, feeds[0])
+        compile_timed_shapes(loaded, io.to_engine(feeds[0]))
     return vars(accuracy)
 
 
 def time(engine: str, inputs: str, mask: str | None, loading: Mapping[str, Any]) -> dict[str, Any]:
     """Measure an engine's speed. With `mask`, each batch is split and padded as `Engine.run_ragged` would."""
+    from modelgym_cli.formats.manifest import read_manifest
     from modelgym_cli.tuning.timing import measure_latency, measure_throughput
     from modelgym_cli.tuning.workload import load_feeds
 
+    manifest = read_manifest(Path(engine))
     with _open(engine, loading) as loaded:
-        feeds = list(load_feeds(Path(inputs)))
+        feeds = [manifest.io.to_engine(feed) if manifest else feed for feed in load_feeds(Path(inputs))]
         return {"latency_ms": measure_latency(loaded, feeds, mask), "throughput": measure_throughput(loaded, feeds[0])}
 
 
-def verify(model: str, engine: str, loading: Mapping[str, Any], ignore_output: Sequence[str] = ()) -> dict[str, Any]:
-    """Verify an engine over its whole profile. The result's `passed` says whether it is right."""
+def verify(
+    model: str,
+    engine: str,
+    loading: Mapping[str, Any],
+    ignore_output: Sequence[str] = (),
+    reading: Mapping[str, Any] | None = None,
+) -> dict[str, Any]:
+    """Verify an engine over its whole profile. The result's `passed` says whether it is right.
+
+    `reading` has the fields of `DataOptions`, which say how a uint8 image ought to be normalized.
+    """
     from modelgym_cli.api.verify import run
 
-    return run.verify(model, engine, ignore_output=ignore_output, **vars(EngineOptions(**loading))).to_json()
+    return run.verify(
+        model,
+        engine,
+        ignore_output=ignore_output,
+        data_options=DataOptions(**reading or {}),
+        **vars(EngineOptions(**loading)),
+    ).to_json()
 
 
 def command(words: Sequence[str]) -> Outcome:

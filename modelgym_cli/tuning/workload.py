@@ -16,6 +16,7 @@ from modelgym_cli.graph.source import Source
 from modelgym_cli.settings.data import DataOptions, DataSource
 from modelgym_cli.settings.shapes import Shape
 from modelgym_cli.tensors.batching import ONE_ROW, batch_range, batch_size, chunks, engine_batch, fill_batch
+from modelgym_cli.tensors.engine_io import EngineIo
 from modelgym_cli.tensors.feeds import Feed, profile_shapes, shapes_of
 from modelgym_cli.tensors.padding import concatenate_padded, real_lengths, single_samples
 from modelgym_cli.tensors.profiles import Profile, best_profile
@@ -51,12 +52,24 @@ class Workload:
 
 
 def split_samples(
-    source: Source, profile: Profile, data: DataSource | None, options: DataOptions, limit: int
+    source: Source,
+    profile: Profile,
+    data: DataSource | None,
+    options: DataOptions,
+    limit: int,
+    io: EngineIo | None = None,
 ) -> Workload:
-    """Read up to `limit` samples, or generate some if there is no data, and split them at random."""
+    """Read up to `limit` samples, or generate some if there is no data, and split them at random.
+
+    They are in the source's form, with only such images as an engine with this `io` can be given.
+    """
     signature = source.signature
     rows = engine_batch(signature, profile)
-    feeds = _generate(signature, profile) if data is None else source.reader(options, profile, rows).read(data, limit)
+    io = io or EngineIo()
+    if data is None:
+        feeds = map(io.with_photographs, _generate(signature, profile))
+    else:
+        feeds = map(io.with_whole_pixels, source.reader(options, profile, rows, io).read(data, limit))
     # A sample that came twice could land on both sides.
     distinct = {_digest(sample): sample for sample in single_samples(feeds, signature)}
     samples = list(distinct.values())

@@ -33,6 +33,9 @@ TESTS = [
     "tests/graph/speed/test_tanh_forms.py::test_an_engine_is_right_at_every_fp16_value",
     "tests/graph/speed/test_tanh_forms.py::test_a_transformer_with_it_passes_verify",
     "tests/settings/test_builder.py",
+    "tests/api/test_engine_io.py::test_an_engine_takes_pixels",
+    "tests/api/test_engine_io.py::test_an_engine_with_another_mean_than_its_manifest_fails",
+    "tests/api/test_engine_io.py::test_only_an_engine_built_for_fp16_rounds_its_inputs",
     "tests/api/test_packed_build.py::test_a_packed_engine_passes_verify",
     "tests/api/verify/test_advice.py::test_a_stale_engine_that_fails_is_to_be_built_again",
     "tests/api/bench/test_backends.py",
@@ -60,6 +63,7 @@ def test_release(tmp_path, requirement):
     selection = [*TESTS, "-m", "not real_gpu", "--require-gpu"]
     if major == "11":
         selection += ["tests/tuning/test_tune.py", "tests/tuning/test_packed.py"]
+        selection.append("tests/api/test_engine_io.py::test_tune_keeps_the_flags")
     result = subprocess.run(
         [sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", *selection],
         cwd=ROOT,

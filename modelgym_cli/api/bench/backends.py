@@ -3,7 +3,7 @@
 import resource
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import StrEnum
 from pathlib import Path
 from typing import Any
@@ -13,6 +13,7 @@ from modelgym_cli.errors import require
 from modelgym_cli.formats.manifest import read_manifest
 from modelgym_cli.graph.source import Source
 from modelgym_cli.settings.engine import EngineOptions
+from modelgym_cli.tensors.engine_io import EngineIo
 from modelgym_cli.tensors.feeds import Feed
 from modelgym_cli.tensors.runner import Runner, check_interface
 from modelgym_cli.trt.cuda import Device, find_gpu
@@ -44,6 +45,8 @@ class Backend:
     """Returns the GPU milliseconds of so many runs. None where the back end cannot tell."""
     layer_times: Callable[[Feed], Mapping[str, float]] | None = None
     """Returns each layer's milliseconds. Only an engine has it."""
+    io: EngineIo = field(default_factory=EngineIo)
+    """How the source's inputs become the runner's."""
 
 
 @contextmanager
@@ -61,8 +64,10 @@ def onnx_backend(source: Source, device: int) -> Iterator[Backend]:
 def engine_backend(source: Source, path: Path, options: EngineOptions) -> Iterator[Backend]:
     """Open an engine, which must have the model's inputs and outputs."""
     manifest = read_manifest(path)
+    io = manifest.io if manifest else EngineIo()
+    io.check_source(source.signature)
     with _gpu_meter(options.device) as memory, open_engine(path, options, manifest) as engine:
-        check_interface(source.signature, engine, str(path))
+        check_interface(io.engine_signature(source.signature), engine, str(path))
         yield Backend(
             kind=BackendKind.TRT,
             name=str(path),
@@ -70,6 +75,7 @@ def engine_backend(source: Source, path: Path, options: EngineOptions) -> Iterat
             memory=memory,
             gpu_times=engine.gpu_times,
             layer_times=engine.layer_times,
+            io=io,
         )
 
 

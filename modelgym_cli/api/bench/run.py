@@ -164,7 +164,7 @@ def _time(backend: Backend, workload: Workload, runs: int, layers: bool) -> list
     timings = []
     with progress.task(f"Timing {backend.kind} ({backend.name})", len(workload.feeds)) as advance:
         for batch, source_feeds in workload.feeds.items():
-            feeds = [cast_feed(feed, backend.runner.inputs) for feed in source_feeds]
+            feeds = [cast_feed(backend.io.to_engine(feed), backend.runner.inputs) for feed in source_feeds]
             # Real batches differ in shape, and on a GPU each shape is compiled and recorded when it is first met.
             warm_each = workload.data_note is not None and backend.gpu_times is not None
             latency = end_to_end(backend.runner.run, feeds, runs, warm_each=warm_each)

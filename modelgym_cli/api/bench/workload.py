@@ -9,12 +9,13 @@ import numpy as np
 
 from modelgym_cli.data.synthetic import generate
 from modelgym_cli.errors import InputError, listing
-from modelgym_cli.formats.manifest import read_manifest
+from modelgym_cli.formats.manifest import Manifest, read_manifest
 from modelgym_cli.graph.source import Source
 from modelgym_cli.settings.data import DataOptions, DataSource
 from modelgym_cli.settings.shapes import LARGEST_SIZE, AxisRange, ShapeSettings
 from modelgym_cli.tensors.axes import AxisRole, axis_roles
 from modelgym_cli.tensors.batching import ONE_ROW, batch_range, batch_size, shapes_at
+from modelgym_cli.tensors.engine_io import EngineIo
 from modelgym_cli.tensors.feeds import Feed, shapes_of
 from modelgym_cli.tensors.padding import concatenate_padded, single_samples
 from modelgym_cli.tensors.profiles import Profile, axis_ranges, resolve_within
@@ -49,7 +50,9 @@ def make_workload(
     In generated inputs, the other axes take their opt size.
     """
     signature = source.signature
-    profile = resolve_within(signature, shapes, _built_profiles(signature, engines))[0]
+    manifest = _first_manifest(signature, engines)
+    io = manifest.io if manifest else EngineIo()
+    profile = resolve_within(signature, shapes, manifest.source_profiles if manifest else ())[0]
     ranges = axis_ranges(signature.inputs, profile)
     roles = axis_roles(signature.inputs)
     batch_axes = [axis for axis in ranges if roles[axis] is AxisRole.BATCH]
@@ -60,13 +63,15 @@ def make_workload(
     else:
         batches = _fixed_batch_sizes(batch_sizes, opt_batch)
     if data is not None:
-        read = source.reader(data_options, profile).read(data, max(batches) * _FEEDS_PER_BATCH_SIZE)
+        read = source.reader(data_options, profile, io=io).read(data, max(batches) * _FEEDS_PER_BATCH_SIZE)
         return _from_samples(list(single_samples(read, signature)), signature, profile, batches, list(sizes))
     rng = np.random.default_rng(0)
     feeds = {}
     for batch in batches:
         input_shapes = shapes_at(signature, profile, sizes | dict.fromkeys(batch_axes, batch))
-        feeds[batch] = [generate(signature, input_shapes, rng) for _ in range(_FEEDS_PER_BATCH_SIZE)]
+        feeds[batch] = [
+            io.with_photographs(generate(signature, input_shapes, rng)) for _ in range(_FEEDS_PER_BATCH_SIZE)
+        ]
     return Workload(sizes=sizes, feeds=feeds)
 
 
@@ -107,12 +112,12 @@ def _describe(samples: Sequence[Feed], signature: Signature) -> str:
     )
 
 
-def _built_profiles(signature: Signature, engines: Sequence[Path]) -> Sequence[Profile]:
-    """Return the first engine's profiles, if it has a manifest with this model's inputs."""
+def _first_manifest(signature: Signature, engines: Sequence[Path]) -> Manifest | None:
+    """Return the first engine's manifest, if it has one with this model's inputs."""
     manifest = read_manifest(engines[0]) if engines else None
     if manifest and {spec.name for spec in manifest.inputs} == {spec.name for spec in signature.inputs}:
-        return manifest.profiles
-    return ()
+        return manifest
+    return None
 
 
 def _dynamic_batch_sizes(asked: Sequence[int], allowed: AxisRange) -> Sequence[int]:

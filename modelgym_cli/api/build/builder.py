@@ -15,6 +15,7 @@ from modelgym_cli.settings.budget import Budget
 from modelgym_cli.settings.build import BuildSpec
 from modelgym_cli.settings.builder import BuilderSettings
 from modelgym_cli.settings.data import DataSource
+from modelgym_cli.settings.io import IoSettings
 from modelgym_cli.settings.precision import Precision, PrecisionSettings
 from modelgym_cli.settings.shapes import ShapeProfile, ShapeSettings
 
@@ -33,8 +34,8 @@ class TensorRTBuilder:
         sdk: 'tensorrt', 'rtx' or 'auto'. The default is MGYM_SDK, or else 'auto'.
         device: The index of the GPU to build for.
         logger: A `logging.Logger` or a TensorRT logger, which receives TensorRT's messages.
-        keywords: Any field of `PrecisionSettings`, `ShapeSettings` or `BuilderSettings`, which replaces that field.
-            `batch_size` sets the smallest, usual and largest batch at once.
+        keywords: Any field of `PrecisionSettings`, `ShapeSettings` or `BuilderSettings`, which replaces that field,
+            and `uint8_images=True` and `io_dtype='fp16'`. `batch_size` sets all three batch sizes at once.
     """
 
     def __init__(
@@ -69,6 +70,7 @@ class TensorRTBuilder:
         shapes = replace(shapes or ShapeSettings(), **_fields_of(ShapeSettings, keywords))
         self.shapes = replace(shapes, profiles=(*shapes.profiles, *profiles))
 
+        self.io = IoSettings(**_fields_of(IoSettings, keywords))
         self.meta = {str(key): str(value) for key, value in (meta or {}).items()}
         self.sdk = sdk
         self.device = device
@@ -81,6 +83,7 @@ class TensorRTBuilder:
             precision=self.precision,
             shapes=self.shapes,
             builder=self.settings,
+            io=self.io,
             meta=self.meta,
             sdk=self.sdk,
             device=self.device,
@@ -138,7 +141,7 @@ class TensorRTBuilder:
 
 def _refuse_unknown(keywords: Mapping[str, Any]) -> None:
     known: list[str] = []
-    for group in (PrecisionSettings, ShapeSettings, BuilderSettings):
+    for group in (PrecisionSettings, ShapeSettings, BuilderSettings, IoSettings):
         known += [field.name for field in fields(group)]
     for name in keywords:
         if name not in known:

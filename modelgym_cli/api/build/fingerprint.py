@@ -41,6 +41,8 @@ def fingerprint_of(spec: BuildSpec, source: Source, source_hash: str, processor:
     }
     if spec.shapes.pack:
         facts["pack"] = [True]
+    if flags := spec.io.to_flags():
+        facts["io"] = list(flags)
     if processor:
         facts["processor"] = [[name, hashlib.sha256(processor[name]).hexdigest()] for name in sorted(processor)]
     # The settings count by their repr, so renaming or adding a field makes every existing engine look out of date.

@@ -9,15 +9,17 @@ from typing import Any
 from modelgym_cli.api.build.packed import PackedBuild
 from modelgym_cli.api.build.weakly_typed import prepare_weakly_typed
 from modelgym_cli.api.compile import compile_model
-from modelgym_cli.errors import listing
+from modelgym_cli.errors import InputError, listing
 from modelgym_cli.formats.export_metadata import ExportMetadata
 from modelgym_cli.formats.manifest import Manifest, describe_plan
 from modelgym_cli.graph.analysis.signature import read_signature
 from modelgym_cli.graph.io.saving import save_model
 from modelgym_cli.graph.source import Source
+from modelgym_cli.rewriting.io import refuse_measured_overflow, resolve_io
 from modelgym_cli.rewriting.recipe import Recipe, RewrittenGraph
 from modelgym_cli.settings.build import BuildSpec
 from modelgym_cli.settings.shapes import AUTO_PIN
+from modelgym_cli.tensors.engine_io import FP16_IO_PLAN_NAME
 from modelgym_cli.tensors.ladder import LADDER_PLAN_NAME
 from modelgym_cli.tensors.profiles import Profile, resolve_profiles
 from modelgym_cli.tensors.signature import Signature
@@ -37,15 +39,18 @@ def build_plan(
     if spec.builder.dla_core is not None:
         # The speed rewrites suit a GPU, and would move layers off the DLA.
         precision = replace(precision, optimize=False)
+    io = resolve_io(spec.io, source, precision.data_options, profiles[0])
     # The first profile is the general one. Samples are fitted to it, and not to a pinned shape.
-    recipe = Recipe(settings=precision, profile=profiles[0], capabilities=sdk.capabilities)
-    packing = PackedBuild.of(spec, source.signature, profiles) if spec.shapes.pack else None
+    recipe = Recipe(settings=precision, profile=profiles[0], capabilities=sdk.capabilities, io=io)
+    packing = PackedBuild.of(spec, io.engine_signature(source.signature), profiles) if spec.shapes.pack else None
     if packing:
         recipe = replace(recipe, row_length=packing.row_length)
 
     # The compiler is opened first, so that a setting which it refuses costs no calibration.
     with Compiler(sdk, spec.builder, tf32=precision.tf32, device=spec.device, logger=logger) as compiler:
         compiler.check_target(precision.precision)
+        if compiler.is_weak and io:
+            raise InputError(f"{spec.io.to_flags()[0]} does not work in a weakly typed build.", "Drop one of the two.")
         if compiler.is_weak:
             graph, weak_typing = prepare_weakly_typed(source, recipe)
         else:
@@ -56,13 +61,13 @@ def build_plan(
         if save_onnx:
             save_model(graph.model, save_onnx)
         signature = read_signature(graph.model)
-        if packing:
-            profiles = packing.plan_profiles(signature)
+        if io.fp16:
+            refuse_measured_overflow(signature, graph.measurements.peaks)
+        profiles = packing.plan_profiles(signature) if packing else list(io.engine_profiles(profiles))
         _log.info("Building with %s: %s", sdk, _settings_text(graph.report.effective, compiler.effective))
         _log_tensors(signature, profiles)
         _warn_of_known_sdk_bugs(compiler, graph)
-        name = LADDER_PLAN_NAME if AUTO_PIN in spec.shapes.pins else None
-        plan = compile_model(compiler, graph.model, profiles, weak_typing, name)
+        plan = compile_model(compiler, graph.model, profiles, weak_typing, _plan_name(spec))
 
     exported = ExportMetadata.from_properties(source.model.metadata_props)
     manifest = Manifest(
@@ -78,9 +83,16 @@ def build_plan(
         measurements=graph.measurements,
         forms=sdk.capabilities,
         meta=spec.meta,
+        io=io,
         task=exported.task if exported else None,
     )
     return plan, packing.as_padded(manifest) if packing else manifest
+
+
+def _plan_name(spec: BuildSpec) -> str:
+    """Return the words by which a plan tells `Engine` how to run it, even with no manifest."""
+    words = {LADDER_PLAN_NAME: AUTO_PIN in spec.shapes.pins, FP16_IO_PLAN_NAME: spec.io.io_dtype is not None}
+    return " ".join(word for word, applies in words.items() if applies)
 
 
 def _warn_of_known_sdk_bugs(compiler: Compiler, graph: RewrittenGraph) -> None:

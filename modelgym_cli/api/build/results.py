@@ -40,6 +40,7 @@ class BuildResult:
             "manifest": str(manifest_path(self.engine)),
             "processor": str(processor) if processor else None,
             "task": self.manifest.task,
+            "io": record.get("io"),
             "bytes": self.manifest.engine["bytes"],
             "precision": self.manifest.precision_name,
             "precision_report": record["precision"],

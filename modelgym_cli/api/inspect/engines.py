@@ -59,7 +59,10 @@ class EngineInfo:
             "verdicts": asdict(self.verdicts),
             "layers": None if self.layers is None else [asdict(layer) for layer in self.layers],
             "precision_report": recorded.get("precision"),
-            **{key: recorded.get(key) for key in ("source", "sdk", "gpu", "settings", "meta")},
+            **{
+                key: recorded.get(key)
+                for key in ("source", "sdk", "gpu", "settings", "meta", "task", "processor", "io")
+            },
         }
 
 

@@ -14,6 +14,11 @@ def advice_for(cause: Blame, request: VerifyRequest, expectation: Expectation) -
         return f"The model itself gives NaN on these inputs. {step}"
     if cause == Blame.EXPORT:
         return "The ONNX file does not compute what the PyTorch model does. Export it again, or check --against."
+    if cause == Blame.NORMALIZATION:
+        return (
+            "The engine normalizes images otherwise than the model's processor, or --mean and --std, say. "
+            "Build it again, or give verify the --processor, or the --mean and --std, that the build had."
+        )
     if cause == Blame.ONNX:
         return "The two ONNX files do not compute the same thing."
     if expectation.is_stale:
@@ -34,10 +39,10 @@ def _could_locate(request: VerifyRequest, expectation: Expectation) -> bool:
 
 
 def _precision_steps(request: VerifyRequest, expectation: Expectation) -> list[str]:
+    steps = ["building without --io-dtype, since fp16 ends at 65504"] if expectation.io.fp16 else []
     if expectation.precision == "fp32":
-        return _fp32_steps(request, expectation)
+        return steps + _fp32_steps(request, expectation)
     is_quantized = expectation.precision in ("int8", "fp8")
-    steps = []
     if request.data is None and (is_quantized or expectation.used_data):
         steps.append("real samples, since generated inputs are unlike those that it was calibrated on")
     elif request.data is None:

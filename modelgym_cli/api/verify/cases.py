@@ -16,6 +16,7 @@ from modelgym_cli.settings.data import data_files
 from modelgym_cli.settings.shapes import Shape
 from modelgym_cli.tensors.axes import AxisRole, axis_roles
 from modelgym_cli.tensors.batching import batch_size, engine_batch, shapes_at
+from modelgym_cli.tensors.engine_io import EngineIo
 from modelgym_cli.tensors.feeds import Feed, profile_shapes, shapes_of
 from modelgym_cli.tensors.profiles import Profile, axis_ranges, best_profile
 from modelgym_cli.tensors.signature import Signature, ValueRange
@@ -48,23 +49,34 @@ class Cases:
     """The cases of one check. They are made one at a time, so that memory does not grow with their number."""
 
     def __init__(
-        self, request: VerifyRequest, source: Source, profiles: Sequence[Profile], measurements: Measurements | None
+        self,
+        request: VerifyRequest,
+        source: Source,
+        profiles: Sequence[Profile],
+        measurements: Measurements | None,
+        io: EngineIo,
     ) -> None:
         self._request = request
         self._signature = source.signature
         self._profiles = profiles
         self._planned: list[_PlannedCase] = []
         self._reader = None
+        self._io = io
+        self.has_rounded_pixels = False
+        """Whether the data had images that an engine with a uint8 input cannot be given as they are."""
         self.ranges: dict[str, ValueRange] = {}
         """The ranges that generated inputs are fitted to, because the graph was calibrated for them."""
         if request.data is not None:
-            self._reader = source.reader(request.data_options, profiles[0], engine_batch(source.signature, profiles[0]))
+            self._reader = source.reader(
+                request.data_options, profiles[0], engine_batch(source.signature, profiles[0]), io
+            )
             return
         self._planned = _plan(source.signature, profiles, request.samples)
         if random_nodes(source.model):
             # A case that only one side ran would put their random numbers out of step.
             self._planned = [case for case in self._planned if not case.optional]
-        if measurements is not None:
+        # Pixels have only one range.
+        if measurements is not None and io.image is None:
             self.ranges = calibrated_ranges(source, measurements, self._generate(0))
 
     @property
@@ -91,11 +103,19 @@ class Cases:
             for number, feed in enumerate(feeds, start=1):
                 # This refuses data that no profile takes.
                 best_profile(self._profiles, profile_shapes(feed, signature.inputs))
-                yield _case(signature, f"data batch {number}", feed, optional=False)
+                yield _case(signature, f"data batch {number}", self._with_whole_pixels(feed), optional=False)
 
     def _generate(self, index: int) -> Feed:
         rng = np.random.default_rng([self._request.seed, index])
-        return fit_to_ranges(generate(self._signature, self._planned[index].shapes, rng), self.ranges)
+        feed = generate(self._signature, self._planned[index].shapes, rng)
+        return fit_to_ranges(self._io.with_photographs(feed), self.ranges)
+
+    def _with_whole_pixels(self, feed: Feed) -> Feed:
+        rounded = self._io.with_whole_pixels(feed)
+        if image := self._io.image:
+            quarter_step = min(map(abs, image.scale)) / 4
+            self.has_rounded_pixels |= not np.allclose(rounded[image.name], feed[image.name], rtol=0, atol=quarter_step)
+        return rounded
 
 
 def _case(signature: Signature, name: str, feed: Feed, optional: bool) -> Case:

@@ -10,6 +10,7 @@ from modelgym_cli.api.verify.cases import Case, Cases
 from modelgym_cli.api.verify.comparison import Comparison
 from modelgym_cli.api.verify.expectation import Expectation, expectation_for
 from modelgym_cli.api.verify.locate import Failure, Locator, run_as_engine, simulate
+from modelgym_cli.api.verify.pixels import expected_io
 from modelgym_cli.api.verify.request import VerifyRequest
 from modelgym_cli.api.verify.results import Blame, Location, StageName, StageResult, VerifyResult
 from modelgym_cli.api.verify.stages import judge_stages
@@ -21,6 +22,7 @@ from modelgym_cli.graph.randomness import seed_random_nodes
 from modelgym_cli.graph.source import Source
 from modelgym_cli.metrics.expected import OutputKind
 from modelgym_cli.metrics.tolerances import tolerances_for
+from modelgym_cli.rewriting.io import states_normalization
 from modelgym_cli.settings.budget import Budget
 from modelgym_cli.tensors.profiles import Profile, resolve_within
 from modelgym_cli.tensors.runner import Runner, check_interface
@@ -28,6 +30,9 @@ from modelgym_cli.tensors.runner import Runner, check_interface
 _CANNOT_LOCATE = (
     "--locate needs a result that differs from the model's on every run, "
     "from a graph or an engine that mgym made from this very file."
+)
+_NORMALIZATION_ON_TRUST = (
+    "The model has no image processor, so the normalization is taken to be the build's. --mean and --std check it."
 )
 
 
@@ -43,10 +48,15 @@ def run_check(request: VerifyRequest) -> VerifyResult:
         else:
             under_test = open_under_test(request.engine, request.engine_options, request.seed, cleanup)
             manifest = under_test.manifest
-            check_interface(source.signature, under_test.runner, under_test.description)
+        io = expected_io(source, manifest, request.data_options)
+        if under_test:
+            under_test = replace(under_test, io=io)
+            check_interface(io.engine_signature(source.signature), under_test.runner, under_test.description)
         profiles = resolve_within(source.signature, request.shapes, _built_profiles(under_test, manifest))
-        expectation = expectation_for(request, source, under_test, manifest, profiles[0])
-        cases = Cases(request, source, profiles, expectation.recipe.measurements if expectation.recipe else None)
+        expectation = expectation_for(request, source, under_test, manifest, profiles[0], io)
+        if io.image and not states_normalization(source, request.data_options):
+            expectation = expectation.with_note(_NORMALIZATION_ON_TRUST)
+        cases = Cases(request, source, profiles, expectation.recipe.measurements if expectation.recipe else None, io)
         comparison = Comparison(request, source, expectation, under_test, _open_pytorch(request, source))
         comparison.run(cases)
 
@@ -66,7 +76,7 @@ def run_check(request: VerifyRequest) -> VerifyResult:
 
 def _built_profiles(under_test: ModelUnderTest | None, manifest: Manifest | None) -> Sequence[Profile]:
     if manifest:
-        return manifest.profiles
+        return manifest.source_profiles
     return under_test.runner.profiles if under_test else ()
 
 
@@ -105,6 +115,8 @@ def _judge(
 def _notes_on_inputs(cases: Cases, stages: Sequence[StageResult]) -> Iterator[str]:
     for name, allowed in cases.ranges.items():
         yield f"The generated '{name}' runs from {allowed.low:.4g} to {allowed.high:.4g}, to suit the calibration."
+    if cases.has_rounded_pixels:
+        yield "The data's images do not come from 8-bit pixels. Both sides were given the nearest that do."
     if cases.truncated:
         yield f"{cases.truncated} of the texts did not fit the longest sequence, and were checked as cut to it."
     for output in stages[0].outputs if stages else ():
@@ -137,7 +149,7 @@ def _first_failure(result: VerifyResult, comparison: Comparison, expectation: Ex
     case = comparison.stages[name].evidence(output.name).case
     # An output that is compared exactly, or by --atol, has no limit by which to judge the tensors before it.
     limit = output.limit or expectation.tolerances.floor
-    return name, Failure(case=case, output=output.name, limit=limit, criteria=comparison.criteria)
+    return name, Failure(case=case, output=output.name, limit=limit, criteria=comparison.criteria, io=expectation.io)
 
 
 def _locate(
@@ -150,6 +162,10 @@ def _locate(
     other_cases: Iterable[Case],
 ) -> Location:
     recipe = expectation.recipe
+    if stage == StageName.NORMALIZATION:
+        return Location(
+            node=None, op=None, trials=0, remark="The fault is in the normalization, before the first node."
+        )
     if recipe is not None and stage == StageName.GRAPH:
         return Locator(source, recipe, simulate, failure).locate_in_graph(other_cases)
     if recipe is not None and stage == StageName.ENGINE:

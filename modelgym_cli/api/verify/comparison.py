@@ -18,6 +18,7 @@ from modelgym_cli.api.verify.neighbours import (
     with_other_neighbours,
 )
 from modelgym_cli.api.verify.noise import NoiseCheck
+from modelgym_cli.api.verify.pixels import NormalizationCheck
 from modelgym_cli.api.verify.request import VerifyRequest
 from modelgym_cli.api.verify.results import StageName
 from modelgym_cli.api.verify.stages import Stage
@@ -60,6 +61,8 @@ class Comparison:
         self._packing = packing_of(under_test.runner if under_test else expectation.simulation)
         """The layout of what is under test, if that is packed."""
 
+        built, expected = expectation.built_io.image, expectation.io.image
+        self._normalization = NormalizationCheck(built, expected) if built and expected else None
         self._reference = Reference(source, expectation.tolerances.noise, request.budget)
         self._noise = NoiseCheck(source, request.seed, draws_its_own=self.engine_ran or pytorch is not None)
         self.criteria = Criteria(tolerances=expectation.tolerances, budget=request.budget, allclose=request.tolerance)
@@ -80,6 +83,8 @@ class Comparison:
         stages = {}
         if self._pytorch:
             stages[StageName.SOURCE] = "the ONNX file against PyTorch"
+        if self._normalization:
+            stages[StageName.NORMALIZATION] = "the graph's normalization of uint8 pixels, against the source's"
         if self._expectation.simulation:
             stages[StageName.GRAPH] = f"the {self._expectation.precision} graph, simulated on the CPU"
         if self._under_test and self._under_test.is_engine:
@@ -108,6 +113,8 @@ class Comparison:
             return
         if self._pytorch:
             self.stages[StageName.SOURCE].add(case, _as_plain(expected, self._pytorch.run(case.feed)), expected.outputs)
+        if self._normalization:
+            self.stages[StageName.NORMALIZATION].add(case, *self._normalization.compare(case.feed))
         if simulation := self._expectation.simulation:
             self._compare(StageName.GRAPH, case, expected, simulation.run(case.feed))
             if not self._under_test:

@@ -1,6 +1,6 @@
 """Works out what a right engine should give: its precision, its tolerances, and its graph simulated on the CPU."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from modelgym_cli.api.verify.request import VerifyRequest
 from modelgym_cli.api.verify.under_test import ModelUnderTest
@@ -15,6 +15,7 @@ from modelgym_cli.metrics.tolerances import Tolerances, tolerances_for
 from modelgym_cli.rewriting.packing import row_length
 from modelgym_cli.rewriting.recipe import Recipe
 from modelgym_cli.settings.precision import Precision, PrecisionSettings
+from modelgym_cli.tensors.engine_io import AsSource, EngineIo
 from modelgym_cli.tensors.packing import PackedRunner, packing_of
 from modelgym_cli.tensors.profiles import Profile
 from modelgym_cli.tensors.runner import Runner
@@ -40,6 +41,10 @@ class Expectation:
     is_stale: bool = False
     """Whether the engine was built from another file, or from a graph that mgym would no longer make."""
     notes: tuple[str, ...] = ()
+    io: EngineIo = field(default_factory=EngineIo)
+    """How the source's tensors become the engine's, by the source's own processor."""
+    built_io: EngineIo = field(default_factory=EngineIo)
+    """How the build related the two."""
 
     @property
     def is_own_graph(self) -> bool:
@@ -57,6 +62,7 @@ def expectation_for(
     under_test: ModelUnderTest | None,
     manifest: Manifest | None,
     profile: Profile,
+    io: EngineIo,
 ) -> Expectation:
     """Take the precision from a second ONNX file's types, else from the manifest, else from the user's flags."""
     if under_test and under_test.onnx_precision:
@@ -67,7 +73,8 @@ def expectation_for(
         return _from_similar_graph(source, profile, under_test.onnx_precision, tf32=False)
     is_packed = _is_packed(request, under_test, manifest)
     if manifest:
-        return _from_manifest(source, profile, manifest, request.precision, runs_engine=under_test is not None)
+        expectation = _from_manifest(source, profile, manifest, request.precision, runs_engine=under_test is not None)
+        return _with_io(expectation, source, io, manifest.io)
 
     settings = request.precision or PrecisionSettings()
     if under_test is None or settings.has_ranges:
@@ -79,6 +86,17 @@ def expectation_for(
     if request.precision:
         return expectation
     return expectation.with_note("The engine has no manifest, so it is held to fp16's limits. --precision sets others.")
+
+
+def _with_io(expectation: Expectation, source: Source, io: EngineIo, built_io: EngineIo) -> Expectation:
+    """Let the simulation take the source's tensors, where the engine's graph has others."""
+    expectation = replace(expectation, io=io, built_io=built_io)
+    if io and expectation.simulation and expectation.is_own_graph:
+        expectation = replace(expectation, simulation=AsSource(expectation.simulation, io, source.signature))
+    if io.fp16 and expectation.precision == "fp32":
+        # Rounding to fp16 keeps as many bits as TF32 does.
+        expectation = replace(expectation, tolerances=tolerances_for("fp32", tf32=True))
+    return expectation
 
 
 def _is_packed(request: VerifyRequest, under_test: ModelUnderTest | None, manifest: Manifest | None) -> bool:

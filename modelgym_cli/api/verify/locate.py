@@ -3,7 +3,7 @@
 import logging
 import shlex
 from collections.abc import Callable, Collection, Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import chain
 
 import numpy as np
@@ -30,6 +30,7 @@ from modelgym_cli.rewriting.calibration.observe import observe
 from modelgym_cli.rewriting.recipe import Recipe
 from modelgym_cli.settings.builder import BuilderSettings
 from modelgym_cli.settings.engine import EngineOptions
+from modelgym_cli.tensors.engine_io import EngineIo, widened
 from modelgym_cli.tensors.feeds import Array, Feed
 from modelgym_cli.trt.builder.compiler import Compiler
 from modelgym_cli.trt.runtime.engine import open_engine
@@ -58,6 +59,8 @@ class Failure:
     output: str
     limit: float
     criteria: Criteria
+    io: EngineIo = field(default_factory=EngineIo)
+    """How the case's inputs become the rewritten graph's."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -179,7 +182,7 @@ class Locator:
         self._trials += 1
         feed = self._failure.case.feed
         expected = CpuModel.exact(_clone_with_outputs(self._reference, exposed)).run(feed) if exposed else {}
-        actual = self._run(_clone_with_outputs(rewritten, exposed), feed)
+        actual = widened(self._run(_clone_with_outputs(rewritten, exposed), self._failure.io.to_engine(feed)))
         return _Trial(
             output_is_wrong=self._still_fails(actual),
             exposed_is_wrong=any(self._differs(*_without_masks(expected[name], actual[name])) for name in exposed),

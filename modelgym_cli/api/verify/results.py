@@ -12,6 +12,8 @@ class StageName(StrEnum):
 
     SOURCE = "source"
     """The ONNX file against its own source, the PyTorch model."""
+    NORMALIZATION = "normalization"
+    """What the graph makes of uint8 pixels, against what the source's processor does."""
     GRAPH = "graph"
     """The rewritten graph, simulated on the CPU, against the ONNX file."""
     ENGINE = "engine"
@@ -37,6 +39,8 @@ class Blame(StrEnum):
     """The source model itself gives NaN on them."""
     EXPORT = "export"
     """The ONNX file differs from the PyTorch model."""
+    NORMALIZATION = "normalization"
+    """The engine normalizes its uint8 images otherwise than the source's processor, or --mean and --std."""
     PRECISION = "precision"
     """The rewritten graph loses too much, whatever runs it."""
     ENGINE = "engine"

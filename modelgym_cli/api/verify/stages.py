@@ -9,7 +9,13 @@ from modelgym_cli.api.verify.results import Blame, StageName, StageResult
 from modelgym_cli.metrics.expected import Expected
 from modelgym_cli.metrics.results import OutputResult
 from modelgym_cli.metrics.scorecard import Criteria, Scorecard
-from modelgym_cli.metrics.tolerances import PADDING_ALLOWANCE, PADDING_LIMIT, SHARE_AGAINST_ITSELF, SIMULATION_ALLOWANCE
+from modelgym_cli.metrics.tolerances import (
+    NORMALIZATION_LIMIT,
+    PADDING_ALLOWANCE,
+    PADDING_LIMIT,
+    SHARE_AGAINST_ITSELF,
+    SIMULATION_ALLOWANCE,
+)
 from modelgym_cli.settings.budget import Budget
 from modelgym_cli.tensors.feeds import Feed
 
@@ -82,6 +88,9 @@ def judge_stages(
         results.append(result)
         if not result.passed and (cause := judge.blame_for(stage, result)) not in blame:
             blame.append(cause)
+    if Blame.NORMALIZATION in blame:
+        # With other inputs than the source's, the graph is bound to give other outputs.
+        blame = [cause for cause in blame if cause != Blame.PRECISION]
     return results, blame
 
 
@@ -104,6 +113,8 @@ class _Judge:
     def _limit(self, stage: StageName, output: str) -> float:
         if stage == StageName.SOURCE:
             return self._export_limit
+        if stage == StageName.NORMALIZATION:
+            return NORMALIZATION_LIMIT
         if stage == StageName.GRAPH:
             return self._tolerances.ceiling
         if stage in (StageName.PADDING, StageName.NEIGHBOURS):
@@ -129,6 +140,8 @@ class _Judge:
         """Return the cause of a stage's failure."""
         if stage.name == StageName.SOURCE:
             return Blame.EXPORT
+        if stage.name == StageName.NORMALIZATION:
+            return Blame.NORMALIZATION
         if stage.name == StageName.GRAPH:
             return Blame.PRECISION
         if stage.name in _OF_PACKING:

@@ -1,7 +1,7 @@
 """Opens the model under test: an engine, a second ONNX file in its place, or the caller's own runner."""
 
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Self
 
@@ -14,6 +14,7 @@ from modelgym_cli.graph.precision.summary import effective_precision
 from modelgym_cli.graph.randomness import seed_random_nodes
 from modelgym_cli.graph.repair.normalize import normalize
 from modelgym_cli.settings.engine import EngineOptions
+from modelgym_cli.tensors.engine_io import EngineIo, widened
 from modelgym_cli.tensors.feeds import Feed, cast_feed
 from modelgym_cli.tensors.runner import Runner
 from modelgym_cli.trt.runtime.engine import Engine, open_engine
@@ -31,6 +32,8 @@ class ModelUnderTest:
     """Set for a second ONNX file, whose own types say what precision it has."""
     may_pad: bool = True
     """Whether an engine may pad its inputs up to a pinned shape, as it does by default."""
+    io: EngineIo = field(default_factory=EngineIo)
+    """How the source's tensors become the runner's."""
 
     @property
     def is_engine(self) -> bool:
@@ -39,10 +42,12 @@ class ModelUnderTest:
 
     def run(self, feed: Feed) -> Feed:
         """Run on the source model's inputs, with the outputs first set to NaN so that an unwritten one shows."""
-        feed = cast_feed(feed, self.runner.inputs)
+        feed = cast_feed(self.io.to_engine(feed), self.runner.inputs)
         if isinstance(self.runner, Engine):
-            return self.runner.run(feed, poison_outputs=True, pad=self.may_pad)
-        return self.runner.run(feed, poison_outputs=True)
+            outputs = self.runner.run(feed, poison_outputs=True, pad=self.may_pad)
+        else:
+            outputs = self.runner.run(feed, poison_outputs=True)
+        return widened(outputs) if self.io.fp16 else outputs
 
     def unpadded(self) -> Self | None:
         """Return the same engine with padding turned off, or None if it has no pinned shape to pad to."""

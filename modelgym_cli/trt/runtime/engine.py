@@ -19,6 +19,7 @@ from modelgym_cli.files.inputs import StrPath
 from modelgym_cli.formats.manifest import Manifest
 from modelgym_cli.settings.engine import EngineOptions
 from modelgym_cli.settings.shapes import Shape, shape_text
+from modelgym_cli.tensors.engine_io import FP16_IO_PLAN_NAME
 from modelgym_cli.tensors.feeds import Feed, conform, profile_shapes
 from modelgym_cli.tensors.ladder import LADDER_PLAN_NAME
 from modelgym_cli.tensors.packing import Packing, is_packed
@@ -30,6 +31,7 @@ from modelgym_cli.trt.plugins import load_plugins
 from modelgym_cli.trt.runtime.context import Context
 from modelgym_cli.trt.runtime.context_pool import ContextPool
 from modelgym_cli.trt.runtime.dlpack import Borrowed, DeviceTensor, borrow, is_on_gpu
+from modelgym_cli.trt.runtime.fp16_io import Fp16Io
 from modelgym_cli.trt.runtime.kernel_cache import cache_folder
 from modelgym_cli.trt.runtime.packed import PackedPipeline
 from modelgym_cli.trt.runtime.pad_axes import pad_into
@@ -132,6 +134,7 @@ class Engine:
             if resources.engine is None:
                 raise load_failure(plan, label, self._sdk, self._device.gpu, log)
             self.inputs, self.outputs = read_tensors(self._sdk, resources.engine)
+            has_fp16_io = FP16_IO_PLAN_NAME in resources.engine.name.split()
             self.profiles = read_profiles(resources.engine, self.inputs)
             self._pool = resources.pool = ContextPool(
                 sdk=self._sdk,
@@ -143,7 +146,7 @@ class Engine:
                 max_graphs=_DEFAULT_MAX_GRAPHS if cuda_graphs is True else int(cuda_graphs),
             )
             # Pins that the user named serve their own shapes and no others.
-            has_ladder = resources.engine.name == LADDER_PLAN_NAME
+            has_ladder = LADDER_PLAN_NAME in resources.engine.name.split()
             self._padder = Padder(self.inputs, self.outputs, self.profiles if has_ladder else self.profiles[:1])
             if self._sdk.compiles_at_load:
                 self._pool.open_runtime_cache(cache_folder(runtime_cache), plan)
@@ -155,18 +158,28 @@ class Engine:
             )
             self.packing = packing = self._packed.packing
             self.inputs, self.outputs, self.profiles = packing.inputs, packing.outputs, packing.profiles
+        self._fp16_io = Fp16Io(self.inputs) if has_fp16_io else None
 
     def run(self, inputs: Mapping[str, Any], *, poison_outputs: bool = False, pad: bool = True) -> Feed:
         """Run on the narrowest profile that fits, and return the outputs by name. They are the caller's to keep.
 
         Args:
-            inputs: An array for each input, by name. One of another type is cast, if that changes no value.
+            inputs: An array for each input, by name. One of another type is cast, if that changes no value. An engine
+                that was built with `--io-dtype fp16` also rounds floats, and warns of an output that overflows.
             poison_outputs: Fill the output buffers with NaN first, so that a value left unwritten shows.
             pad: On an engine that was built with `--pin auto`, pad the inputs up to a pinned shape where that is
                 faster, and cut the outputs back. The first call that would pad an axis to some size checks that this
                 changes no result. If it does, that axis is never padded.
         """
-        feed = conform(inputs, self.inputs)
+        outputs = self._run(self._conform(inputs, self.inputs), poison_outputs, pad)
+        if self._fp16_io:
+            self._fp16_io.warn_of_overflow(outputs)
+        return outputs
+
+    def _conform(self, inputs: Mapping[str, Any], specs: Sequence[TensorSpec]) -> Feed:
+        return conform(self._fp16_io.rounded(inputs) if self._fp16_io else inputs, specs)
+
+    def _run(self, feed: Feed, poison_outputs: bool, pad: bool) -> Feed:
         with self._exclusive():
             if self._packed:
                 return self._packed.run(feed, poison_outputs)
@@ -197,7 +210,7 @@ class Engine:
             return self.run(inputs)
         mask = find_mask(self.inputs, mask).name
         any_size = [replace(spec, shape=(None,) * len(spec.axes)) for spec in self.inputs]
-        feed = conform(inputs, any_size)
+        feed = self._conform(inputs, any_size)
         if mask not in self._ragged:
             # A strong reference would make a cycle, and keep the GPU's memory until the next collection.
             engine = weakref.proxy(self)
@@ -222,7 +235,7 @@ class Engine:
         results = dict(outputs or {})
         _check_output_names(results, self.outputs)
         borrowed = {name: borrow(name, tensor, self._device) for name, tensor in inputs.items() if is_on_gpu(tensor)}
-        feed = conform({**inputs, **_placeholders(borrowed, self.inputs)}, self.inputs)
+        feed = self._conform({**inputs, **_placeholders(borrowed, self.inputs)}, self.inputs)
         for name, tensor in results.items():
             borrowed[name] = borrow(name, tensor, self._device)
         # An empty tensor may have no address, and TensorRT wants one, so it gets the context's own buffer.
@@ -246,7 +259,7 @@ class Engine:
             runs: How many runs to time.
             pad: Time the pinned shape that `run` would pad these inputs to, if there is one.
         """
-        feed = conform(inputs, self.inputs)
+        feed = self._conform(inputs, self.inputs)
         with self._exclusive():
             if self._packed:
                 return self._packed.gpu_times(feed, runs)
@@ -263,7 +276,7 @@ class Engine:
             runs: How many runs to take the median of.
             pad: Time the pinned shape that `run` would pad these inputs to, if there is one.
         """
-        feed = conform(inputs, self.inputs)
+        feed = self._conform(inputs, self.inputs)
         with self._exclusive():
             if self._packed:
                 return self._packed.layer_times(feed, runs)
