@@ -40,7 +40,9 @@ class ProcessorRecord:
 
     def find(self, engine: Path) -> Path | None:
         """Return a folder beside the engine that holds these very files. Either may have been renamed."""
-        for folder in (engine.parent / self.folder, *sorted(engine.parent.glob("*.processor*"))):
+        suffix = Path(self.folder).suffix
+        others = sorted(engine.parent.glob(f"*{glob.escape(suffix)}"))
+        for folder in (engine.with_name(engine.name + suffix), engine.parent / self.folder, *others):
             if all((folder / name).is_file() for name in self.files) and not self._changed_files(folder):
                 return folder
         return None

@@ -263,9 +263,9 @@ def processor_folder(engine: Path, manifest: Manifest | None) -> Path | None:
     record = manifest.processor if manifest else None
     if record is None:
         return None
+    record.refuse_changes(engine, "Copy the folder again, or give it as --processor to use it as it is.")
     if folder := record.find(engine):
         return folder
-    record.refuse_changes(engine, "Copy or build the engine again, or give that folder as --processor.")
     _log.warning("The folder %s is missing or incomplete. Copy it with %s.", engine.parent / record.folder, engine)
     return None
 

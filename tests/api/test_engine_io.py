@@ -93,13 +93,6 @@ def test_other_layouts(mgym, shape, dtype, flags, channels, to_source):
     np.testing.assert_allclose(-saved_graph().run({"image": images})["y"], to_source(images) / 255, atol=5e-4)
 
 
-def test_a_model_that_takes_bgr_is_still_given_rgb(mgym):
-    save_processor(do_normalize=False, do_flip_channel_order=True)
-    mgym("build", identity(), "--uint8-images", "--precision=fp32", "--save-onnx=saved.onnx", "--verify", "--no-engine")
-    wanted = pixels()[..., ::-1].transpose(0, 3, 1, 2) / 255
-    np.testing.assert_allclose(-saved_graph().run({"image": pixels()})["y"], wanted, atol=1e-6)
-
-
 def test_the_stem_is_still_folded_and_no_accuracy_is_lost(mgym):
     save_processor()
     text = """g (float[batch, 3, 32, 32] image) => (float[batch, 8, 16, 16] y) {

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from modelgym_cli import InputError, read_benchmark, read_table
-from modelgym_cli.formats.manifest import read_manifest
+from modelgym_cli.formats.manifest import processor_folder, read_manifest
 from tests.support import FIXTURES
 
 
@@ -41,6 +41,19 @@ def test_packed_manifest_1(mgym):
     shutil.copy(FIXTURES / "manifest_v1_packed.json", "m.engine.json")
     assert_holds(read_manifest(Path("m.engine")).to_json(), stored("manifest_v1_packed.json"))
     assert mgym("inspect", "m.engine", "--json").json["packing"] == {"row_length": 32, "ladder": [1, 2]}
+
+
+def test_manifest_1_with_a_processor_and_uint8_images():
+    engine, record = Path("m.engine"), stored("manifest_v1_images.json")
+    engine.write_bytes(b"vtrt")
+    shutil.copy(FIXTURES / "manifest_v1_images.json", "m.engine.json")
+    folder = Path(record["processor"]["folder"])
+    folder.mkdir()
+    (folder / "preprocessor_config.json").write_text('{"image_mean": 0.5, "image_std": 0.25}')
+    manifest = read_manifest(engine)
+    assert_holds(manifest.to_json(), record)
+    assert (manifest.task, processor_folder(engine, manifest)) == ("image-classification", folder)
+    assert manifest.source_profiles[0]["pixel_values"].max == (32, 3, 8, 8)
 
 
 def test_export_metadata_1(mgym):

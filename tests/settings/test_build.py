@@ -18,6 +18,7 @@ from modelgym_cli import (
     TensorRTBuilder,
 )
 from modelgym_cli.settings.build import BuildSpec
+from modelgym_cli.settings.io import IoSettings
 from modelgym_cli.settings.precision import CalibrationMethod, Precision
 
 # Some settings exclude others, so it takes three specs to give every field a value that is not its default.
@@ -63,6 +64,7 @@ FULL_SPECS = [
             plugin=(Path("a.so"), "lib/b,c.so"),
         ),
         meta={"owner": "it's me", "formula": "a=b", "empty": ""},
+        io=IoSettings(uint8_images=True, io_dtype="fp16"),
         sdk="rtx",
         device=1,
     ),

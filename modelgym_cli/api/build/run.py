@@ -16,7 +16,7 @@ from modelgym_cli.api.verify.results import VerifyResult
 from modelgym_cli.errors import InputError, MgymError, UnavailableError
 from modelgym_cli.files.inputs import StrPath, sha256_of
 from modelgym_cli.files.outputs import check_outputs
-from modelgym_cli.formats.engine_processor import check_processor_place
+from modelgym_cli.formats.engine_processor import check_processor_place, write_processor
 from modelgym_cli.formats.manifest import Manifest, manifest_path, read_manifest, save_engine
 from modelgym_cli.graph.io.loading import load_model
 from modelgym_cli.graph.source import Source
@@ -75,6 +75,9 @@ def build_engine(
         manifest = save_engine(engine, plan, replace(manifest, fingerprint=fingerprint), processor)
         # The plan is as large as the weights, and verifying loads it again.
         del plan
+    else:
+        # The engine may have been copied without its processor.
+        write_processor(engine, processor)
 
     verification = _verify(spec, check, Path(onnx_path), engine, is_own_plan=not skipped) if check else None
     deleted: tuple[Path, ...] = ()
@@ -101,10 +104,9 @@ def _manifest_if_unchanged(engine: Path, fingerprint: str | None, save_onnx: Pat
         _log.warning("--skip-unchanged has no effect with --save-onnx, or with data that is not in files.")
         return None
     manifest = read_manifest(engine) if engine.is_file() else None
-    if manifest is None or manifest.fingerprint != fingerprint:
-        return None
-    has_lost_processor = manifest.processor is not None and manifest.processor.find(engine) is None
-    return None if has_lost_processor else manifest
+    if manifest is not None and manifest.fingerprint == fingerprint:
+        return manifest
+    return None
 
 
 def _refuse_unusable_check(check: PostBuildCheck, source: Source, delete_onnx: bool) -> None:

@@ -16,7 +16,14 @@ from tests.support.stand_in import driver
 from tests.support.stand_in.checked import Checked
 
 MAGIC = b"ftrt".ljust(24) + bytes(map(int, real.__version__.split(".")[:2])) + b"  "
-DTYPES = {"float32": real.float32, "float16": real.float16, "int64": real.int64, "int32": real.int32, "bool": real.bool}
+DTYPES = {
+    "float32": real.float32,
+    "float16": real.float16,
+    "int64": real.int64,
+    "int32": real.int32,
+    "bool": real.bool,
+    "uint8": real.uint8,
+}
 
 
 class Runtime:
