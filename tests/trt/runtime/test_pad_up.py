@@ -265,9 +265,10 @@ def test_verify_passes_a_ladder_and_still_sees_the_general_profile(monkeypatch):
 
     run = Context.run
 
-    def wrong_at_one_unpinned_shape(context, feed, *arguments):
-        gain = 2 if feed["input_ids"].shape == (3, 9) else 1
-        return {name: array * gain for name, array in run(context, feed, *arguments).items()}
+    def wrong_at_one_unpinned_shape(context, feed, poison_outputs=False):
+        # The proof poisons nothing. If it saw the fault, the shape would never be padded.
+        gain = 2 if poison_outputs and feed["input_ids"].shape == (3, 9) else 1
+        return {name: array * gain for name, array in run(context, feed, poison_outputs).items()}
 
     # `run` pads this shape, so only a check of the general profile sees the fault.
     monkeypatch.setattr(Context, "run", wrong_at_one_unpinned_shape)
