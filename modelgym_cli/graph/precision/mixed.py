@@ -31,6 +31,8 @@ from modelgym_cli.graph.precision.summary import FLOAT_LABELS
 
 _FP32 = ir.DataType.FLOAT
 _RESHAPES = frozenset({"Flatten", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze"})
+# Each has one float operand, and a result that is as large or as small as that.
+_PASSES_ON = _RESHAPES | {"Abs", "Expand", "LeakyRelu", "MaxPool", "Neg", "Relu", "Slice", "Tile"}
 
 
 def matching_nodes(model: ir.Model, globs: Sequence[str]) -> dict[ir.Node, str]:
@@ -94,9 +96,9 @@ def convert_floats(
         # TensorRT works out a constant expression once, at build time, so its type is not worth reporting.
         if keep_wider is not None and not facts.magnitudes.folded.issuperset(node.outputs):
             kept.append(KeptNode(name, node.op_type, FLOAT_LABELS[dtype], keep_wider.reason))
-    for node in _reshapes_between_fp32_nodes(facts):
+    for node in _passing_between_fp32_nodes(facts):
         del facts.narrowed[node]
-        kept.append(KeptNode(node.name or "", node.op_type, "fp32", "only moves values between nodes in fp32"))
+        kept.append(KeptNode(node.name or "", node.op_type, "fp32", "only passes values on between nodes in fp32"))
     apply_types(model, facts.narrowed)
     return kept
 
@@ -132,11 +134,11 @@ class _GraphFacts:
         """The nodes given a 16-bit type so far. They are judged in graph order."""
 
 
-def _reshapes_between_fp32_nodes(facts: _GraphFacts) -> list[ir.Node]:
+def _passing_between_fp32_nodes(facts: _GraphFacts) -> list[ir.Node]:
     """Return the narrowed nodes that would round an fp32 node's result on its way to other fp32 nodes."""
     from_fp32: list[ir.Node] = []
     for node in facts.narrowed:
-        producer = inputs_of(node)[0].producer() if op_of(node) in _RESHAPES else None
+        producer = inputs_of(node)[0].producer() if op_of(node) in _PASSES_ON else None
         if producer is not None and (producer not in facts.narrowed or producer in from_fp32):
             from_fp32.append(node)
     between: list[ir.Node] = []

@@ -91,3 +91,11 @@ def test_a_tiny_layer_scale_leaves_its_layer_in_16_bits(tmp_path):
         h = MatMul(x, w) branch = MatMul(h, w) s = Mul(branch, gains) sum = Add(h, s) y = MatMul(sum, w) }"""
     _, report = rewritten(write(tmp_path / "m.onnx", text, **FACTORS, **WEIGHTS))
     assert not {"node_h", "node_branch", "node_y"} & set(kept(report))
+
+
+@pytest.mark.parametrize("operator", ["Relu", "LeakyRelu", "Abs", "Neg"])
+def test_tiny_values_are_not_rounded_between_two_nodes_in_fp32(operator):
+    text = f"""g (float[4, 32] x) => (float[4, 32] y) {{
+        h = MatMul(x, w) tiny = Div(h, k) passed = {operator}(tiny) usual = Mul(passed, k) y = MatMul(usual, w) }}"""
+    path = write("m.onnx", text, w=normal(32, 32, scale=0.2), k=f32(3e7))
+    assert error_of(path, {"x": normal(4, 32)})[0] < 1e-3
