@@ -53,7 +53,7 @@ def run_check(request: VerifyRequest) -> VerifyResult:
             under_test = replace(under_test, io=io)
             check_interface(io.engine_signature(source.signature), under_test.runner, under_test.description)
         profiles = resolve_within(source.signature, request.shapes, _built_profiles(under_test, manifest))
-        expectation = expectation_for(request, source, under_test, manifest, profiles[0], io)
+        expectation = expectation_for(request, source, under_test, manifest, profiles[0])
         if io.image and not states_normalization(source, request.data_options):
             expectation = expectation.with_note(_NORMALIZATION_ON_TRUST)
         cases = Cases(request, source, profiles, expectation.recipe.measurements if expectation.recipe else None, io)

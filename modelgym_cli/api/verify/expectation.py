@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field, replace
 
+from modelgym_cli.api.verify.pixels import expected_io
 from modelgym_cli.api.verify.request import VerifyRequest
 from modelgym_cli.api.verify.under_test import ModelUnderTest
 from modelgym_cli.cpu.model import CpuModel
@@ -62,7 +63,6 @@ def expectation_for(
     under_test: ModelUnderTest | None,
     manifest: Manifest | None,
     profile: Profile,
-    io: EngineIo,
 ) -> Expectation:
     """Take the precision from a second ONNX file's types, else from the manifest, else from the user's flags."""
     if under_test and under_test.onnx_precision:
@@ -73,6 +73,7 @@ def expectation_for(
         return _from_similar_graph(source, profile, under_test.onnx_precision, tf32=False)
     is_packed = _is_packed(request, under_test, manifest)
     if manifest:
+        io = expected_io(source, manifest, request.data_options)
         expectation = _from_manifest(source, profile, manifest, request.precision, runs_engine=under_test is not None)
         return _with_io(expectation, source, io, manifest.io)
 
