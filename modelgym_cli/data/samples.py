@@ -117,8 +117,10 @@ class SampleReader:
             if test_data_sets:
                 return (read_test_data_set(folder, self.signature.inputs) for folder in test_data_sets)
         kind, files = find_samples(path)
+        # For an engine with a uint8 input, the options for images also say what its arrays of pixels stand for.
+        used = _OPTIONS_USED.get(Kind.IMAGES if self.io.image else kind, ())
         for name, value in vars(self.options).items():
-            if value is not None and name not in _OPTIONS_USED.get(kind, ()):
+            if value is not None and name not in used:
                 _log.warning("--%s has no effect on %s, which holds %s.", name, path, kind)
         return self._read_files(kind, _interleave_folders(files))
 

@@ -56,6 +56,7 @@ from modelgym_cli.rewriting.calibration.ranges import count_macs, measure_ranges
 from modelgym_cli.rewriting.calibration.widening import Widener, with_reasons
 from modelgym_cli.rewriting.quantization import QuantizationPlan, QuantizationScheme, quantizable_layers, table_scales
 from modelgym_cli.settings.precision import CalibrationMethod, Precision, PrecisionSettings
+from modelgym_cli.tensors.engine_io import EngineIo
 from modelgym_cli.tensors.feeds import Feed
 from modelgym_cli.tensors.profiles import Profile
 
@@ -82,6 +83,7 @@ def rewrite(
     profile: Profile | None = None,
     forms: SdkCapabilities | None = None,
     measured: Measurements | None = None,
+    io: EngineIo | None = None,
 ) -> tuple[PrecisionReport, Measurements]:
     """Rewrite `source.model` in place, and return what was done and what was measured. `Recipe.apply` uses a clone.
 
@@ -91,8 +93,9 @@ def rewrite(
         profile: The shapes that samples are fitted to, and at which MACs are counted.
         forms: What the target SDK runs correctly. The default is what NVIDIA documents.
         measured: An earlier rewrite's measurements, which are used in place of the table and the data.
+        io: The engine's tensors, in whose form the samples may also be. The graph keeps its own.
     """
-    return _Pipeline(source, settings, profile, forms or SdkCapabilities(), measured).run()
+    return _Pipeline(source, settings, profile, forms or SdkCapabilities(), measured, io).run()
 
 
 class _Pipeline:
@@ -105,6 +108,7 @@ class _Pipeline:
         profile: Profile | None,
         capabilities: SdkCapabilities,
         measured: Measurements | None,
+        io: EngineIo | None,
     ) -> None:
         self._source = source
         self._model = source.model
@@ -112,6 +116,7 @@ class _Pipeline:
         self._profile = profile
         self._capabilities = capabilities
         self._measured = measured
+        self._io = io
         reads_samples = measured is None and settings.calib_data is not None
         self._widener = Widener(source, tf32=settings.tf32) if reads_samples else None
         # The nodes that must stay in fp32, by name, each with the reason.
@@ -304,7 +309,7 @@ class _Pipeline:
         settings = self._settings
         assert settings.calib_data is not None
         assert self._widener is not None
-        reader = self._source.reader(settings.data_options, self._profile)
+        reader = self._source.reader(settings.data_options, self._profile, io=self._io)
         # The samples must have the graph's present types, since float64 has been narrowed.
         feeds = replace(reader, signature=read_signature(self._model)).read(settings.calib_data)
         return self._widener.sampling(feeds)

@@ -67,7 +67,7 @@ class Recipe:
             # The profile is of the padded inputs, and only calibration has a use for one.
             clone, profile = pack(source, self.row_length), None
         report, measurements = rewrite(
-            clone, self.settings, profile=profile, forms=self.capabilities, measured=self.measurements
+            clone, self.settings, profile=profile, forms=self.capabilities, measured=self.measurements, io=self.io
         )
         if self.io:
             set_io_types(clone.model, self.io)

@@ -9,6 +9,7 @@ from modelgym_cli.api.build.processor import processor_files
 from modelgym_cli.errors import InputError
 from modelgym_cli.files.inputs import StrPath, sha256_of
 from modelgym_cli.files.outputs import check_outputs, folder_lock
+from modelgym_cli.formats.engine_processor import check_processor_place
 from modelgym_cli.formats.manifest import manifest_path
 from modelgym_cli.graph.source import Source
 from modelgym_cli.graph.speed.tanh_forms import may_have_gelu
@@ -97,10 +98,10 @@ def tune(
     installed = load_sdk(sdk)
     machine = f"{describe_gpu(device)}, {installed}"
     data_options = data_options or DataOptions()
-    # Trials are given arrays, so only the normalization of uint8 images concerns their builds.
-    normalization = replace(data_options, column=None) if uint8_images else DataOptions()
+    # Trials are given arrays. Their builds need only the processor to copy, and how to normalize uint8 images.
+    for_builds = replace(data_options, column=None) if uint8_images else DataOptions(processor=data_options.processor)
     base = BuildSpec(
-        precision=PrecisionSettings(data_options=normalization),
+        precision=PrecisionSettings(data_options=for_builds),
         shapes=shapes or ShapeSettings(),
         io=IoSettings(uint8_images, io_dtype),
         sdk=installed.name,
@@ -114,6 +115,7 @@ def tune(
         source = Source.open(paths.onnx)
         budget.judged_outputs([spec.name for spec in source.signature.outputs])
         processor = processor_files(source, data_options)
+        check_processor_place(paths.engine, processor)
         profile = resolve_profiles(source.signature, base.shapes)[0]
         io = resolve_io(base.io, source, data_options, profile)
         workload = split_samples(source, profile, data, data_options, samples, io)

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from modelgym_cli import DataOptions, Engine, InputError, ShapeSettings, TensorRTBuilder, tune
+from modelgym_cli import DataOptions, Engine, InputError, Pipeline, ShapeSettings, TensorRTBuilder, tune
 from modelgym_cli.cpu.model import CpuModel
 from modelgym_cli.formats.manifest import read_manifest
 from modelgym_cli.graph.precision import io_types
@@ -142,6 +142,15 @@ def test_a_table_of_the_source_gives_the_same_int8_graph(mgym, classifier):
     np.testing.assert_allclose(results[0][1], results[1][1], atol=2e-3)
 
 
+def test_calibration_normalizes_arrays_of_pixels(mgym):
+    text = "g (float[batch, 32, 32, 3] image) => (float[batch, 32, 32, 3] y) { y = Mul(image, k) }"
+    np.savez("pixels.npz", image=pixels())
+    words = ("build", write("m.onnx", text, k=f32(1e5)), *BOTH, *UNIT, "--calib-data=pixels.npz")
+    refusal = mgym(*words, code=2).stderr
+    assert "'y' reaches 100000 " in refusal
+    assert "no effect" not in refusal
+
+
 @pytest.mark.parametrize("precision", ["bf16", "fp32"])
 def test_other_precisions(mgym, classifier, precision):
     mgym("build", classifier, *BOTH, f"--precision={precision}", "--no-tf32", "--verify", "--no-engine")
@@ -232,13 +241,18 @@ def test_the_builder_and_its_spec():
 
 @pytest.mark.gpu
 def test_an_engine_takes_pixels(mgym, classifier):
-    result = mgym("build", classifier, *BOTH, "--pin=batch=4", "--max-batch=4", "--verify", "--json").json
+    result = mgym("build", classifier, *BOTH, "--pin=auto", "--max-batch=4", "--verify", "--json").json
     assert result["verify"]["engine_ran"]
     wanted = CpuModel.exact(Source.open(classifier).model).run({"image": normalized(pixels(3))})["logits"]
     with Engine("m.engine") as engine:
         logits = engine.run({"image": pixels(3)})["logits"]
     assert logits.dtype == np.float16
     np.testing.assert_allclose(logits, wanted, atol=0.02)
+
+    save_images()
+    with Pipeline("m.engine", task="raw") as pipeline:
+        answers = pipeline(sorted(Path("images").iterdir())[:3])
+    np.testing.assert_allclose([answer["logits"] for answer in answers], wanted, atol=0.02)
 
     np.savez("pixels.npz", image=pixels())
     for data in ([], ["--data=pixels.npz"]):
