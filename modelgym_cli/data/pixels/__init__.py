@@ -1,0 +1,1 @@
+"""The parts of image preprocessing: decoding, geometry, and what each type of processor does."""
