@@ -145,7 +145,7 @@ def reading_options(
             "Data",
             "--processor",
             metavar="ID",
-            help="The tokenizer or processor: a Hub id or a folder.",
+            help="The tokenizer or processor: a folder, a Hub id, or ID@REVISION.",
             default="the export's",
         ),
     ] = None,

@@ -1,6 +1,7 @@
-"""Turns image files into a model's input, by its processor's settings or by --mean and --std."""
+"""Turns images into a model's input, by its processor's settings or by --mean and --std."""
 
-import io
+import itertools
+import logging
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,26 +9,46 @@ from typing import Any
 
 import numpy as np
 
-from modelgym_cli.data.image_settings import ImageSettings, Normalization, read_image_settings
+from modelgym_cli.data.image_settings import ImageSettings, Normalization, read_image_settings, stated_image_settings
+from modelgym_cli.data.pixels.decoding import decode_image, image_name
+from modelgym_cli.data.pixels.geometry import fitted
+from modelgym_cli.data.pixels.plan import Plan, Size
 from modelgym_cli.data.processor import Processor
-from modelgym_cli.errors import InputError, first_line, listing, require
+from modelgym_cli.errors import InputError, listing
 from modelgym_cli.settings.data import DataOptions
 from modelgym_cli.settings.shapes import AxisRange
 from modelgym_cli.tensors.batching import chunks, fill_batch
 from modelgym_cli.tensors.feeds import Array, Feed
 from modelgym_cli.tensors.signature import Signature, TensorSpec
 
+_log = logging.getLogger(__name__)
+
 IMAGE_SUFFIXES = (".bmp", ".gif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp")
-_BILINEAR = 2
-# transformers' ConvNeXt processor, which ResNet uses too, crops below this size and stretches from it on.
-_LARGEST_CROPPED = 384
+_MASK = "pixel_mask"
+# Resizing the short edge of a thin strip can ask for gigabytes.
+_MOST_PIXELS = 100_000_000
 
 
-@dataclass(frozen=True, kw_only=True)
-class _ImageShape:
-    channels: int
-    height: int
-    width: int
+@dataclass(frozen=True, kw_only=True, slots=True)
+class PreparedImage:
+    """An image that has been resized, cropped and padded for the model, but not yet normalized."""
+
+    pixels: Array
+    """RGB or grey values from 0 to 255, as [height, width, channels]."""
+    original_size: Size
+    """The width and height of the image as it was given, once turned upright by its EXIF orientation."""
+    scale: tuple[float, float] = (1.0, 1.0)
+    shift: tuple[float, float] = (0.0, 0.0)
+    """A point x, y of the original is at `point * scale + shift` in the pixels."""
+    unpadded: Size | None = None
+    """The part at the top left that holds the image, where the rest is to be zero after normalization."""
+    processor_size: Size | None = None
+    """The size that the processor gives this image, if the model cannot take that size."""
+
+    def original_boxes(self, boxes: Array) -> Array:
+        """Map rows of x1, y1, x2, y2 from these pixels to the original image's."""
+        mapped: Array = (boxes - np.tile(self.shift, 2)) / np.tile(self.scale, 2)
+        return mapped
 
 
 def image_batches(
@@ -38,121 +59,168 @@ def image_batches(
     batch: AxisRange,
     ranges: Mapping[str, AxisRange],
 ) -> Iterator[Feed]:
-    """Yield batches of images, resized, cropped and normalized for a model with one NCHW or NHWC input."""
+    """Yield batches of images, resized, cropped and normalized."""
     reader = ImageReader(signature, options, processor, ranges)
-    for group in chunks(paths, batch.opt):
-        yield fill_batch(reader.stack([reader.prepare(path) for path in group]), batch)
+    for group in same_size_batches(map(reader.prepare, paths), batch.opt):
+        yield fill_batch(reader.stack(group), batch)
 
 
-@dataclass(frozen=True, kw_only=True)
-class PreparedImage:
-    """An image that has been resized and cropped for the model."""
-
-    pixels: Array
-    original_size: tuple[int, int]
-    """The width and height of the upright image, as it was given."""
+def same_size_batches(images: Iterable[PreparedImage], most: int) -> Iterator[list[PreparedImage]]:
+    """Group images in order. A batch ends where the size changes, since padding would change a model's answers."""
+    for _, same_size in itertools.groupby(images, key=lambda image: image.pixels.shape):
+        yield from chunks(same_size, most)
 
 
 class ImageReader:
-    """Prepares images for a model with one NCHW or NHWC input."""
+    """Prepares images for a model with one NCHW or NHWC input, and perhaps a pixel_mask.
+
+    An integer input gets RGB pixels that are not normalized. `settings` takes the place of the processor's.
+    """
 
     def __init__(
-        self, signature: Signature, options: DataOptions, processor: Processor, ranges: Mapping[str, AxisRange]
+        self,
+        signature: Signature,
+        options: DataOptions,
+        processor: Processor,
+        ranges: Mapping[str, AxisRange],
+        settings: ImageSettings | None = None,
     ) -> None:
-        self._spec = spec = signature.inputs[0]
-        channel_axis = _channel_axis(signature)
+        self._spec, channel_axis = _image_input(signature)
+        self._mask = next((spec for spec in signature.inputs if spec is not self._spec), None)
+        self._channels = 1 if self._spec.axes[channel_axis] == 1 else 3
         self._is_channels_first = channel_axis == 1
-        height_axis = 2 if self._is_channels_first else 1
-        self._shape = _ImageShape(
-            channels=_axis_size(spec, channel_axis, ranges),
-            height=_axis_size(spec, height_axis, ranges),
-            width=_axis_size(spec, height_axis + 1, ranges),
-        )
-        if spec.is_float or options.mean is not None or processor.feature_settings():
-            self._settings = read_image_settings(processor, options)
-        else:
-            self._settings = ImageSettings(stated={}, normalization=Normalization())
+        self._size_axes = (3, 2) if self._is_channels_first else (2, 1)
+        self._ranges = [_axis_range(self._spec, axis, ranges) for axis in self._size_axes]
+        self._settings = settings or _settings_for(self._spec, options, processor)
+        self._has_warned = False
+        if self._spec.is_float and len(self._settings.normalization.scale) > self._channels:
+            raise InputError(
+                "The mean and std have 3 values for a model with 1 channel.", "Give --mean and --std one value."
+            )
+        self._plan((640, 480))  # This finds an axis whose size nothing gives.
 
     def prepare(self, image: Any) -> PreparedImage:
         """Decode, resize and crop a path, a file's bytes, a Pillow image or an array. Threads may call it at once."""
-        opened = _open_image(image, self._shape.channels)
-        pixels = _resize_and_crop(opened, self._shape, self._settings.stated)
-        return PreparedImage(pixels=pixels, original_size=opened.size)
+        decoded = decode_image(image, self._channels)
+        plan, processor_size = self._plan(decoded.size)
+        if plan.largest_area > _MOST_PIXELS:
+            raise InputError(
+                f"Resizing {image_name(image)}, which is {decoded.width}x{decoded.height}, "
+                f"would give over {_MOST_PIXELS:,} pixels.",
+                "Crop it or remove it.",
+            )
+        pixels = plan.apply(decoded)
+        if not self._spec.is_float and pixels.dtype != np.uint8:
+            pixels = np.rint(pixels).astype(np.uint8)
+        return PreparedImage(
+            pixels=pixels,
+            original_size=decoded.size,
+            scale=plan.scale,
+            shift=plan.shift,
+            unpadded=plan.unpadded,
+            processor_size=processor_size,
+        )
 
     def stack(self, prepared: Sequence[PreparedImage]) -> Feed:
-        """Return one batch in the model's layout and type."""
-        pixels = np.stack([image.pixels for image in prepared])
+        """Return images of one size as a batch, in the model's layout and type."""
+        self._warn_of_other_size(prepared)
+        height, width, channels = prepared[0].pixels.shape
+        shape = (channels, height, width) if self._is_channels_first else (height, width, channels)
+        batch = np.empty((len(prepared), *shape), np.float32 if self._spec.is_float else np.uint8)
+        rows = batch.transpose(0, 2, 3, 1) if self._is_channels_first else batch
+        for row, image in zip(rows, prepared, strict=True):
+            self._write(image, row)
+        feed = {self._spec.name: batch.astype(self._spec.dtype, copy=False)}
+        if self._mask:
+            feed[self._mask.name] = np.stack([_pixel_mask(image, self._mask) for image in prepared])
+        return feed
+
+    def _write(self, image: PreparedImage, row: Array) -> None:
+        normalization = self._settings.normalization
+        scale, offset = np.array(normalization.scale, np.float32), np.array(normalization.offset, np.float32)
+        order = slice(None, None, -1 if normalization.is_bgr else 1)
+        padding: Any = 0
         if self._spec.is_float:
-            normalization = self._settings.normalization
-            pixels = pixels * np.array(normalization.scale, np.float32) + np.array(normalization.offset, np.float32)
-        if self._is_channels_first:
-            pixels = pixels.transpose(0, 3, 1, 2)
-        return {self._spec.name: np.ascontiguousarray(pixels, self._spec.dtype)}
+            row[:] = image.pixels[..., order]
+            row *= scale
+            row += offset
+        else:
+            row[:] = image.pixels
+            # The graph normalizes, so the padding is the pixel value that comes nearest to zero.
+            padding = np.rint(-offset / scale).clip(0, 255)[order]
+        if image.unpadded:
+            width, height = image.unpadded
+            row[height:] = row[:, width:] = padding
+
+    def _plan(self, original: Size) -> tuple[Plan, Size | None]:
+        """Return the steps for an image, and the processor's size if the model cannot take it."""
+        plan = self._settings.plan(original)
+        if plan is None:
+            return Plan(size=original).resized(self._usual_size(), self._settings.config.resample), None
+        edges = zip(plan.size, self._ranges, strict=True)
+        if all(sizes is None or sizes.min <= edge <= sizes.max for edge, sizes in edges):
+            return plan, None
+        return fitted(original, plan, self._usual_size(plan.size), self._settings.config.resample), plan.size
+
+    def _usual_size(self, planned: Size | None = None) -> Size:
+        """Return the size that the model is built for. An axis that takes any size keeps the planned one."""
+        edges = []
+        for index, sizes in enumerate(self._ranges):
+            if sizes:
+                edges.append(sizes.opt)
+            elif planned:
+                edges.append(planned[index])
+            else:
+                name = self._spec.axis_name(self._size_axes[index])
+                raise InputError(f"The size to give images on the axis '{name}' is not known.", f"Add --dim {name}=N.")
+        return edges[0], edges[1]
+
+    def _warn_of_other_size(self, prepared: Sequence[PreparedImage]) -> None:
+        image = next((image for image in prepared if image.processor_size), None)
+        if self._has_warned or image is None or image.processor_size is None:
+            return
+        self._has_warned = True
+        is_fixed = all(isinstance(self._spec.axes[axis], int) for axis in self._size_axes)
+        _log.warning(
+            "The processor makes a %dx%d image %dx%d, which the model does not take, so it gets %dx%d. "
+            "Results can differ from the original model's. To make them equal, %s.",
+            *image.original_size,
+            *image.processor_size,
+            *image.pixels.shape[1::-1],
+            "export with --dynamic-image-size" if is_fixed else "give --dim ranges that hold the processor's sizes",
+        )
 
 
-def _channel_axis(signature: Signature) -> int:
-    axes = signature.inputs[0].axes
-    if len(signature.inputs) == 1 and len(axes) == 4:
+def _image_input(signature: Signature) -> tuple[TensorSpec, int]:
+    """Return the input that takes the pixels, and the index of its channel axis."""
+    inputs = [spec for spec in signature.inputs if not (spec.name == _MASK and len(spec.axes) == 3)]
+    if len(inputs) == 1 and len(inputs[0].axes) == 4:
         for index in (1, 3):
-            if axes[index] in (1, 3):  # Grey or RGB.
-                return index
+            if inputs[0].axes[index] in (1, 3):  # Grey or RGB.
+                return inputs[0], index
+        # Optimum leaves the channels dynamic.
+        if inputs[0].axes[1] == "num_channels":
+            return inputs[0], 1
     shapes = listing(f"{spec.name} {spec.shape_text()}" for spec in signature.inputs)
     raise InputError(f"Images cannot fill this model's inputs: {shapes}.", "Give the samples as a .npz file.")
 
 
-def _axis_size(spec: TensorSpec, index: int, ranges: Mapping[str, AxisRange]) -> int:
+def _settings_for(spec: TensorSpec, options: DataOptions, processor: Processor) -> ImageSettings:
+    if not spec.is_float and options.mean is None and not stated_image_settings(processor):
+        return ImageSettings(normalization=Normalization())
+    return read_image_settings(processor, options)
+
+
+def _axis_range(spec: TensorSpec, index: int, ranges: Mapping[str, AxisRange]) -> AxisRange | None:
     axis = spec.axes[index]
-    if isinstance(axis, int):
-        return axis
-    name = spec.axis_name(index)
-    if name not in ranges:
-        raise InputError(f"The size to give images on the axis '{name}' is not known.", f"Add --dim {name}=N.")
-    return ranges[name].opt
+    return AxisRange(axis, axis, axis) if isinstance(axis, int) else ranges.get(spec.axis_name(index))
 
 
-def _open_image(path: Any, channels: int) -> Any:
-    """Return an upright Pillow image in 8-bit RGB or grey."""
-    pillow = require("PIL.Image", "data", "Reading images")
-    operations = require("PIL.ImageOps", "data", "Reading images")
-    if isinstance(path, np.ndarray):
-        path = pillow.fromarray(path)
-    if isinstance(path, pillow.Image):
-        return operations.exif_transpose(path).convert("RGB" if channels == 3 else "L")
-    try:
-        with pillow.open(io.BytesIO(path) if isinstance(path, bytes) else path) as opened:
-            image = operations.exif_transpose(opened)
-            if image.mode.startswith("I"):
-                # Pillow would clip 16-bit grey at 255.
-                image = pillow.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-            return image.convert("RGB" if channels == 3 else "L")
-    except (OSError, ValueError, SyntaxError, pillow.DecompressionBombError) as error:
-        raise InputError(f"Cannot read the image {path}: {first_line(error)}", "Replace or remove it.") from error
-
-
-def _resize_and_crop(image: Any, shape: _ImageShape, settings: Mapping[str, Any]) -> Array:
-    size = _size_before_crop(image.size, shape, settings)
-    resized = image.resize(size, settings.get("resample", _BILINEAR))
-    left = (resized.width - shape.width) // 2
-    top = (resized.height - shape.height) // 2
-    cropped = resized.crop((left, top, left + shape.width, top + shape.height))
-    return np.asarray(cropped).reshape(shape.height, shape.width, shape.channels)
-
-
-def _size_before_crop(size: tuple[int, int], shape: _ImageShape, settings: Mapping[str, Any]) -> tuple[int, int]:
-    """Return the width and height that transformers would resize an image to, before cropping its centre."""
-    stated = settings.get("size")
-    shortest_edge = stated.get("shortest_edge") if isinstance(stated, dict) else stated
-    if settings.get("crop_pct") and shortest_edge and shortest_edge < _LARGEST_CROPPED:
-        return _scaled_to_cover(size, shape, int(shortest_edge / settings["crop_pct"]))
-    if not settings.get("do_center_crop"):
-        return shape.width, shape.height
-    if isinstance(stated, dict) and "height" in stated:
-        return max(stated["width"], shape.width), max(stated["height"], shape.height)
-    return _scaled_to_cover(size, shape, shortest_edge or 0)
-
-
-def _scaled_to_cover(size: tuple[int, int], shape: _ImageShape, shortest_edge: int) -> tuple[int, int]:
-    """Scale a width and height, keeping their ratio, to this shortest edge or to what the crop needs."""
-    width, height = size
-    scale = max(shortest_edge, shape.width, shape.height) / min(size)
-    return max(shape.width, int(width * scale + 1e-6)), max(shape.height, int(height * scale + 1e-6))
+def _pixel_mask(image: PreparedImage, spec: TensorSpec) -> Array:
+    """Return 1 over the image and 0 over its padding, sampled at the mask's own size where that is fixed."""
+    shape = image.pixels.shape[:2]
+    is_inside = []
+    for axis, length, real in zip(spec.axes[1:], shape, image.unpadded[::-1] if image.unpadded else shape, strict=True):
+        count = axis if isinstance(axis, int) else length
+        is_inside.append(np.arange(count) * length // count < real)
+    return np.outer(*is_inside).astype(spec.dtype)

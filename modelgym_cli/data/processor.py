@@ -1,12 +1,16 @@
 """Finds the tokenizer or processor that belongs to a model."""
 
 import json
-from collections.abc import Sequence
-from dataclasses import dataclass
+import logging
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from modelgym_cli.errors import InputError, first_line, listing, require
+from modelgym_cli.data.hub_files import UncachedFileError, hub_file
+from modelgym_cli.errors import InputError, first_line, listing
+
+_log = logging.getLogger(__name__)
 
 PROCESSOR_FILES = (
     "tokenizer.json",
@@ -24,6 +28,10 @@ class Processor:
     places: Sequence[str]
     """Folders, in the order in which to try them."""
     hub_id: str | None = None
+    revision: str | None = None
+    """The Hub's branch, tag or commit. None means main."""
+    embedded: Mapping[str, dict[str, Any]] = field(default_factory=dict, compare=False)
+    """The contents of JSON files, by name, that the model's own metadata stands in for."""
 
     @classmethod
     def locate(cls, given: str | None, model: Path | None, recorded: str | None) -> "Processor":
@@ -31,7 +39,8 @@ class Processor:
         if given is not None:
             path = Path(given)
             if not path.exists():
-                return cls([], hub_id=given)
+                hub_id, _, revision = given.partition("@")
+                return cls([], hub_id=hub_id, revision=revision or None)
             return cls([str(path.parent if path.is_file() else path)])
         if model is None:
             return cls([])
@@ -48,14 +57,12 @@ class Processor:
         if self.hub_id is None:
             candidates = (Path(place, name) for place in self.places)
             return next((path for path in candidates if path.is_file()), None)
-        hub = require("huggingface_hub", "data", "Fetching a processor")
         try:
-            return Path(hub.hf_hub_download(self.hub_id, name))
-        except hub.errors.RemoteEntryNotFoundError:
-            return None
+            return hub_file(self.hub_id, name, self.revision)
         except (OSError, ValueError) as error:
+            given = f"{self.hub_id}@{self.revision}" if self.revision else self.hub_id
             raise InputError(
-                f"--processor {self.hub_id} is not a folder, and the Hub did not give its {name}: {first_line(error)}",
+                f"--processor {given} is not a folder, and the Hub did not give its {name}: {first_line(error)}",
                 "Check the spelling and the network, or give a local folder.",
             ) from error
 
@@ -71,13 +78,16 @@ class Processor:
     def feature_settings(self) -> dict[str, Any]:
         """Return the settings of the image processor or audio feature extractor. They are empty if there is none."""
         # transformers 5 nests them in processor_config.json, and prefers those.
-        joint = read_settings(self.file("processor_config.json"))
+        joint = self._settings_if_cached("processor_config.json") or {}
         nested = joint.get("image_processor") or joint.get("feature_extractor")
-        return nested or read_settings(self.file("preprocessor_config.json"))
+        return nested if isinstance(nested, dict) else self._settings("preprocessor_config.json")
 
     def config(self) -> dict[str, Any]:
         """Return the model's config.json. It is empty if there is none."""
-        return read_settings(self.file("config.json"))
+        config = self._settings_if_cached("config.json")
+        if config is None:
+            _log.warning("The Hub cannot be reached and %s's config.json is not cached: labels are lost.", self.hub_id)
+        return config or {}
 
     def labels(self) -> tuple[str, ...] | None:
         """Return the name of each class, by its number, or None if the model's config names none."""
@@ -94,6 +104,18 @@ class Processor:
         if not by_number:
             return None
         return tuple(by_number.get(number, f"LABEL_{number}") for number in range(max(by_number) + 1))
+
+    def _settings(self, name: str) -> dict[str, Any]:
+        return read_settings(self.file(name)) or self.embedded.get(name, {})
+
+    def _settings_if_cached(self, name: str) -> dict[str, Any] | None:
+        """Return None offline where the cache does not say whether there is such a file."""
+        try:
+            return self._settings(name)
+        except InputError as error:
+            if isinstance(error.__cause__, UncachedFileError):
+                return None
+            raise
 
 
 def read_settings(path: Path | None) -> dict[str, Any]:

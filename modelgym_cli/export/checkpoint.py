@@ -1,16 +1,19 @@
 """Reads a model on the Hub or in a folder, and explains each way in which that can fail."""
 
 import json
+import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from huggingface_hub import errors as hub_errors
-from transformers.utils import cached_file
 
+from modelgym_cli.data.hub_files import UncachedFileError, hub_file
 from modelgym_cli.errors import InputError, MgymError, MissingDependencyError, UnavailableError, first_line
+
+_log = logging.getLogger(__name__)
 
 # The HTTP statuses with which the Hub answers for a private model or a missing one.
 _NOT_FOUND = (401, 403, 404)
@@ -24,6 +27,7 @@ class Checkpoint:
     """A Hub id or a folder."""
     revision: str | None
     trust_remote_code: bool
+    _unreachable: set[str] = field(default_factory=set, init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
         path = Path(self.name)
@@ -44,15 +48,25 @@ class Checkpoint:
 
     def file(self, name: str) -> Path | None:
         """Return a file's local path, downloading it if need be, or None if the model has no such file."""
+        if Path(self.name).is_dir():
+            path = Path(self.name, name)
+            return path if path.is_file() else None
         with self._explaining_errors():
-            path = cached_file(
+            try:
+                return hub_file(self.name, name, self.revision)
+            except UncachedFileError:
+                self._unreachable.add(name)
+                return None
+
+    def warn_if_unreachable(self, name: str, consequence: str) -> None:
+        """Warn if `file` took this file for absent only because it is not cached and the Hub cannot be reached."""
+        if name in self._unreachable:
+            _log.warning(
+                "The Hub cannot be reached, and the cache does not say whether %s has a %s. %s",
                 self.name,
                 name,
-                revision=self.revision,
-                _raise_exceptions_for_missing_entries=False,
-                _raise_exceptions_for_connection_errors=False,
+                consequence,
             )
-        return Path(path) if path else None
 
     def json(self, name: str) -> Any:
         """Return a JSON file's contents, or None if the model has no such file."""

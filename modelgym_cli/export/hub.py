@@ -25,6 +25,12 @@ def jobs_for_checkpoint(request: ExportRequest) -> list[ExportJob]:
     checkpoint = Checkpoint(name=request.source, revision=request.revision, trust_remote_code=request.trust_remote_code)
     config = checkpoint.load(transformers.AutoConfig)
     task = tasks.task_for(config, asked_tasks, has_pooling=bool(sentence_modules(checkpoint)))
+    if task != tasks.task_for(config, asked_tasks, has_pooling=True):
+        checkpoint.warn_if_unreachable(
+            "modules.json",
+            f"If it is a sentence encoder, this {task.name} export lacks its pooling: export it once online. "
+            f"If not, --task {task.name} says so.",
+        )
     is_seq2seq = task in _SEQ2SEQ_TASKS and getattr(config, "is_encoder_decoder", False)
     if request.with_cache:
         _check_cache_applies(task, is_seq2seq, request.component)
@@ -85,6 +91,7 @@ def _trained_length(checkpoint: Checkpoint, task: Task) -> int | None:
     if task != SENTENCE_EMBEDDING:
         return None
     settings = checkpoint.json("sentence_bert_config.json") or {}
+    checkpoint.warn_if_unreachable("sentence_bert_config.json", "The length that it was trained on is not applied.")
     return settings.get("max_seq_length")
 
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import transformers
 
+from modelgym_cli.data.pixels.foreign import timm_settings
 from modelgym_cli.data.sentence_config import TEXT_SETTINGS_FILES
 from modelgym_cli.errors import MgymError
 from modelgym_cli.export.checkpoint import Checkpoint
@@ -15,9 +16,6 @@ from modelgym_cli.export.checkpoint import Checkpoint
 _log = logging.getLogger(__name__)
 
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "vocab.txt", "vocab.json", "spiece.model")
-# Pillow's codes for its resampling filters.
-_BILINEAR = 2
-_BICUBIC = 3
 
 
 class Processors:
@@ -43,12 +41,16 @@ class Processors:
         """The settings of the image processor or the audio feature extractor. They are empty if it has neither."""
         # They are read as JSON, since loading an image processor needs torchvision.
         joint = self._checkpoint.json("processor_config.json") or {}
-        own = self._checkpoint.json("preprocessor_config.json")
-        return own or joint.get("image_processor") or joint.get("feature_extractor") or _timm_settings(self._config)
+        nested = joint.get("image_processor") or joint.get("feature_extractor")
+        stated: dict[str, Any] = nested or self._checkpoint.json("preprocessor_config.json") or {}
+        timm = getattr(self._config, "pretrained_cfg", None)
+        return timm_settings(timm) if timm else stated
 
     def write(self, folder: Path) -> None:
         """Save the tokenizer, the settings and the config, which names the labels, into the folder."""
         self._config.to_json_file(folder / "config.json", use_diff=False)
+        if self.tokenizer is None and not self.settings:
+            self._checkpoint.warn_if_unreachable("tokenizer_config.json", "No tokenizer or processor is saved.")
         if self.tokenizer is not None:
             self.tokenizer.save_pretrained(folder)
             for name in TEXT_SETTINGS_FILES:
@@ -56,21 +58,3 @@ class Processors:
                     (folder / name).write_text(json.dumps(settings, indent=2))
         if self.settings:
             (folder / "preprocessor_config.json").write_text(json.dumps(self.settings, indent=2))
-
-
-def _timm_settings(config: Any) -> dict[str, Any]:
-    """Translate the preprocessing that timm keeps in the model's config into transformers' terms."""
-    timm = getattr(config, "pretrained_cfg", None)
-    if not timm:
-        return {}
-    _, height, width = timm["input_size"]
-    return {
-        "do_resize": True,
-        "size": {"shortest_edge": int(min(height, width) / timm.get("crop_pct", 1.0))},
-        "resample": _BICUBIC if timm.get("interpolation") == "bicubic" else _BILINEAR,
-        "do_center_crop": True,
-        "crop_size": {"height": height, "width": width},
-        "do_normalize": True,
-        "image_mean": timm["mean"],
-        "image_std": timm["std"],
-    }

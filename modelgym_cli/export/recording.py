@@ -20,6 +20,7 @@ from modelgym_cli.tensors.signature import AxisLimit
 
 # What transformers saves for a tokenizer or a processor. Any other file in the folder is the user's.
 _PROCESSOR_PATTERNS = (
+    "config.json",
     "tokenizer.json",
     "tokenizer_config.json",
     "*processor_config.json",

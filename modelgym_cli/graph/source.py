@@ -6,6 +6,7 @@ from typing import Self
 
 import onnx_ir as ir
 
+from modelgym_cli.data.pixels.foreign import ultralytics_files
 from modelgym_cli.data.processor import Processor
 from modelgym_cli.data.samples import SampleReader
 from modelgym_cli.files.inputs import StrPath
@@ -55,7 +56,11 @@ class Source:
     def processor(self, options: DataOptions) -> Processor:
         """Return the tokenizer or image processor that the options name, or else the one that `export` saved."""
         recorded = ExportMetadata.from_properties(self.model.metadata_props)
-        return Processor.locate(options.processor, self.files[0], recorded.processor if recorded else None)
+        embedded = ultralytics_files(self.model.metadata_props)
+        if embedded and options.processor is None:
+            return Processor([], embedded=embedded)
+        located = Processor.locate(options.processor, self.files[0], recorded.processor if recorded else None)
+        return replace(located, embedded=embedded)
 
     def reader(
         self,

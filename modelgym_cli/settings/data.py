@@ -23,7 +23,7 @@ class DataOptions:
     column: str | None = None
     """The column or JSON key that holds the text, or the column's number. Two, with a comma between, make a pair."""
     processor: str | None = None
-    """The tokenizer or processor, as a folder or a Hub id. None means the one that `export` saved."""
+    """The tokenizer or processor, as a folder, a Hub id or `ID@REVISION`. None means the one that `export` saved."""
     mean: tuple[float, ...] | None = None
     """What is subtracted from the pixels of an image with no processor: one value, or one for each channel."""
     std: tuple[float, ...] | None = None

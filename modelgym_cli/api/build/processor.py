@@ -1,5 +1,6 @@
 """Gathers the files that let an engine read texts, images or audio, and name its labels, with no ONNX file."""
 
+import json
 import logging
 from pathlib import Path
 
@@ -21,7 +22,9 @@ _MODEL_CONFIG_KEYS = frozenset({"architectures", "id2label", "model_type", "pret
 
 def processor_files(source: Source, options: DataOptions) -> dict[str, bytes]:
     """Return the content of each file of the model's processor, by name. A model may have none."""
-    paths = _paths_of(source.processor(options))
+    processor = source.processor(options)
+    paths = _paths_of(processor)
+    embedded = {name: json.dumps(content, indent=2).encode() for name, content in processor.embedded.items()}
     if options.processor is not None:
         if not paths:
             raise InputError(
@@ -32,7 +35,7 @@ def processor_files(source: Source, options: DataOptions) -> dict[str, bytes]:
         if own_config := _paths_of(source.processor(DataOptions())).get(_CONFIG):
             paths.setdefault(_CONFIG, own_config)
     try:
-        return {name: path.read_bytes() for name, path in paths.items()}
+        return embedded | {name: path.read_bytes() for name, path in paths.items()}
     except OSError as error:
         raise InputError(f"Cannot read {error.filename}: {error.strerror}.", "Check its permissions.") from error
 

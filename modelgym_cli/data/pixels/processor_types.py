@@ -130,6 +130,16 @@ WITHOUT_EFFECT = (
     *("architecture", "data_config", "data_format", "device", "disable_grouping", "return_*", "do_convert_rgb"),
     *("format", "do_convert_annotations", "*reduce_labels", "num_labels", "ignore_index", "segmentation_*", "mask_*"),
     *("class_info_file", "metadata", "num_text", "repo_path", "keypoint_*", "prompt_scale_to_meter"),
-    *("apply_ocr", "ocr_lang", "tesseract_config", "*seq_length", "codebook_*", "input_size_patches", "total_mask_patches", "m??_patches", "pan_and_scan_*"),
+    *(
+        "apply_ocr",
+        "ocr_lang",
+        "tesseract_config",
+        "*seq_length",
+        "codebook_*",
+        "input_size_patches",
+        "total_mask_patches",
+        "m??_patches",
+        "pan_and_scan_*",
+    ),
     *("use_covering_area_grid", "image_num_channels", "feature_size", "padding_side", "max_size"),
 )
