@@ -6,7 +6,7 @@ A processor of an unknown type, or with an active setting that mgym does not imp
 import json
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from fnmatch import fnmatchcase
 from typing import Any
 
@@ -23,9 +23,9 @@ from modelgym_cli.errors import InputError
 from modelgym_cli.settings.data import DataOptions
 
 _CLASS_SUFFIX = re.compile(r"(ImageProcessor|FeatureExtractor)(Fast|Pil)?$")
-_SWITCHES = {field.name for field in fields(ImageConfig) if field.type is bool}
-_PARAMETERS = {field.name for field in fields(ImageConfig)} - _SWITCHES
-_SIZE_KEYS = {field.name for field in fields(SizeRule)}
+# Unlike a switch, a parameter does nothing where the type's steps do not read it.
+_PARAMETERS = {setting.name for setting in fields(ImageConfig) if setting.type is not bool}
+_SIZE_KEYS = {setting.name for setting in fields(SizeRule)}
 _OTHER_WAYS = "Prepare the images yourself and give them as a .npz file, or use --mean and --std for a plain resize."
 
 
@@ -43,7 +43,7 @@ class ImageSettings:
     """Every step from a decoded image to a model's input."""
 
     normalization: Normalization
-    config: ImageConfig = ImageConfig()
+    config: ImageConfig = field(default_factory=ImageConfig)
     geometry: Geometry | None = None
     """None where nothing states a size, so that images are stretched to the model's."""
 

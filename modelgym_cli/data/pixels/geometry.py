@@ -106,9 +106,13 @@ def sam(plan: Plan, config: ImageConfig) -> Plan:
 
 def owlv2(plan: Plan, config: ImageConfig) -> Plan:
     """Pad the right or bottom to a square, blur, and interpolate."""
-    if config.do_pad:
-        plan = plan.window(0, 0, (max(plan.size), max(plan.size)))
-    return plan.interpolated(config.size.exact("size"), blurs=True) if config.do_resize else plan
+    width, height = config.size.exact("size")
+    if width != height:
+        raise UnimplementedSettingError("size")
+    if not (config.do_pad and config.do_rescale):
+        raise UnimplementedSettingError("do_rescale" if config.do_pad else "do_pad")
+    plan = plan.window(0, 0, (max(plan.size), max(plan.size)))
+    return plan.interpolated((width, height), blurs=True) if config.do_resize else plan
 
 
 def interpolated(plan: Plan, config: ImageConfig) -> Plan:
@@ -161,7 +165,8 @@ def timm(plan: Plan, config: ImageConfig) -> Plan:
     # torchvision rounds a crop's offset to even, and puts an odd pixel of padding last.
     spare = (plan.size[0] - crop[0], plan.size[1] - crop[1])
     left, top = (round(pixels / 2) if pixels >= 0 else -(-pixels // 2) for pixels in spare)
-    return plan.window(left, top, crop, fill=tuple(round(255 * mean) for mean in config.image_mean))
+    fill = tuple(round(255 * mean) for mean in config.image_mean) if config.crop_mode == "border" else (0,)
+    return plan.window(left, top, crop, fill)
 
 
 def letterbox(plan: Plan, config: ImageConfig) -> Plan:

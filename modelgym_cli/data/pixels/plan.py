@@ -29,11 +29,12 @@ class _Resize:
             image = require("PIL.Image", "data", "Reading images").fromarray(image)
         left, top, right, bottom = self.box
         width, height = self.size
-        if right - left < width:
-            # Pillow resizes across and then down, so the second pass can skip the columns that the crop drops.
-            # Its own `box` argument would save more, but is rounded to float32, which changes some pixels.
-            image = image.resize((width, image.height), self.resample).crop((left, 0, right, image.height))
-        return np.asarray(image.resize((right - left, height), self.resample))[top:bottom]
+        if right - left == width or image.width - width < image.height - height:
+            return np.asarray(image.resize(self.size, self.resample))[top:bottom, left:right]
+        # Pillow resizes a wide image across and then down, so the second pass can skip the columns that are cropped.
+        # Its own `box` argument would save more, but is rounded to float32, which changes some pixels.
+        columns = image.resize((width, image.height), self.resample).crop((left, 0, right, image.height))
+        return np.asarray(columns.resize((right - left, height), self.resample))[top:bottom]
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -65,7 +65,7 @@ PROCESSOR_TYPES = {
     "DeiT": _type(geometry.standard, 256, BICUBIC, _HALF, **_crop(224)),
     "DepthPro": _type(geometry.interpolated, 1536, BILINEAR, _HALF),
     "Detr": _DETECTOR,
-    "DINOv3ViT": _type(geometry.standard, 224, BILINEAR, _IMAGENET, **_MAY_CROP),
+    "DINOv3ViT": _type(geometry.standard, 224, BILINEAR, _IMAGENET),
     "Donut": _type(geometry.donut, {"height": 2560, "width": 1920}, BILINEAR, _HALF, do_thumbnail=True, do_pad=True),
     "DPT": _type(geometry.dpt, 384, BICUBIC, _HALF, **_DPT),
     "EfficientNet": _type(
@@ -87,7 +87,7 @@ PROCESSOR_TYPES = {
     "MobileViT": _type(
         geometry.standard, 224, BICUBIC, _UNNORMALIZED, do_flip_channel_order=True, **_crop(256), **_BY_EDGE
     ),
-    "OneFormer": _DETECTOR,
+    "OneFormer": _type(geometry.standard, _DETR_SIZE, BILINEAR, _IMAGENET, max_size=1333, **_BY_EDGE),
     "Ovis2": _type(geometry.standard, 384, BICUBIC, _OPENAI),
     "Owlv2": _type(geometry.owlv2, 960, BILINEAR, _OPENAI, do_pad=True),
     "OwlViT": _type(geometry.standard, 768, BICUBIC, _OPENAI, **_crop(768, is_on=False)),
@@ -125,21 +125,10 @@ UNTYPED = _type(geometry.standard, {}, BILINEAR, {}, do_pad=False, do_flip_chann
 
 # Settings that leave the model's pixel_values as they are: they are about labels, masks, text or a second image,
 # or are parameters of a step that has a switch of its own.
-WITHOUT_EFFECT = (
-    *("image_processor_type", "feature_extractor_type", "processor_class", "transformers_version", "_*"),
-    *("architecture", "data_config", "data_format", "device", "disable_grouping", "return_*", "do_convert_rgb"),
-    *("format", "do_convert_annotations", "*reduce_labels", "num_labels", "ignore_index", "segmentation_*", "mask_*"),
-    *("class_info_file", "metadata", "num_text", "repo_path", "keypoint_*", "prompt_scale_to_meter"),
-    *(
-        "apply_ocr",
-        "ocr_lang",
-        "tesseract_config",
-        "*seq_length",
-        "codebook_*",
-        "input_size_patches",
-        "total_mask_patches",
-        "m??_patches",
-        "pan_and_scan_*",
-    ),
-    *("use_covering_area_grid", "image_num_channels", "feature_size", "padding_side", "max_size"),
-)
+WITHOUT_EFFECT = """
+    image_processor_type feature_extractor_type processor_class transformers_version _* architecture data_config
+    data_format device disable_grouping return_* do_convert_rgb image_num_channels feature_size padding_side max_size
+    format do_convert_annotations *reduce_labels num_labels ignore_index segmentation_* mask_* class_info_file
+    metadata num_text repo_path keypoint_* prompt_scale_to_meter apply_ocr ocr_lang tesseract_config *seq_length
+    codebook_* input_size_patches total_mask_patches min_patches max_patches pan_and_scan_* use_covering_area_grid
+""".split()  # noqa: SIM905

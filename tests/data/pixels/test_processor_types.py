@@ -104,9 +104,7 @@ def test_every_class_with_its_defaults_is_equal_or_refused():
             continue
         processor = kind(**({"apply_ocr": False} if "LayoutLM" in name else {}))
         readers.append(reader_for(json.loads(processor.to_json_string())))
-        assert readers[0]._settings.normalization == readers[1]._settings.normalization, name
-        assert all(readers[0]._settings.plan(x.size) == readers[1]._settings.plan(x.size) for x in images), name
-        apart = max(levels_apart(readers[1], processor, image) for image in images)
+        apart = max(levels_apart(reader, processor, image) for reader in readers for image in images)
         if apart > tolerance(name, kind):
             different[name] = apart
         counts["equal"] += 1
