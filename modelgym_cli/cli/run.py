@@ -57,6 +57,9 @@ def run(
     threshold: Annotated[
         float | None, option("Answers", "--threshold", metavar="X", help="The lowest score of a detection to keep.")
     ] = None,
+    iou: Annotated[
+        float | None, option("Answers", "--iou", metavar="X", help="The overlap above which NMS drops a detection.")
+    ] = None,
     seq_len: Annotated[
         int | None, option("Data", "--seq-len", metavar="N", help="Cut texts to N tokens.", default="the model's limit")
     ] = None,
@@ -87,6 +90,7 @@ def run(
                 pooling=pooling,
                 normalize=normalize,
                 threshold=threshold,
+                iou=iou,
                 mean=reading.mean,
                 std=reading.std,
                 engine_options=loading,

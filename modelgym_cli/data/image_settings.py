@@ -104,6 +104,11 @@ def parse_image_settings(stated: Mapping[str, Any]) -> ImageSettings:
     return settings
 
 
+def processor_name(stated: Mapping[str, Any]) -> str:
+    """Return the type that a processor's settings name, without its suffix, such as Detr. It may be empty."""
+    return _CLASS_SUFFIX.sub("", _class_name(stated))
+
+
 def _class_name(stated: Mapping[str, Any]) -> str:
     return str(stated.get("image_processor_type") or stated.get("feature_extractor_type") or "")
 
@@ -112,7 +117,7 @@ def _processor_type(stated: Mapping[str, Any]) -> ProcessorType:
     name = _class_name(stated)
     if not name:
         return PROCESSOR_TYPES["ConvNext"] if "crop_pct" in stated and "crop_size" not in stated else UNTYPED
-    if kind := PROCESSOR_TYPES.get(_CLASS_SUFFIX.sub("", name)):
+    if kind := PROCESSOR_TYPES.get(processor_name(stated)):
         return kind
     raise InputError(f"mgym does not implement the setting image_processor_type={json.dumps(name)}.", _OTHER_WAYS)
 
@@ -128,6 +133,8 @@ def _with_current_names(stated: Mapping[str, Any], kind: ProcessorType) -> dict[
         values.setdefault("size_divisor", values.pop("pad_size"))
     if kind is PROCESSOR_TYPES["Donut"] and isinstance(values.get("size"), list):
         values["size"] = values["size"][::-1]
+    if kind is PROCESSOR_TYPES["Idefics"] and "image_size" in values:
+        values["size"] = values.pop("image_size")
     if kind is UNTYPED and values.get("do_center_crop"):
         values.setdefault("default_to_square", False)
         values.setdefault("crop_size", values.get("size", {}))

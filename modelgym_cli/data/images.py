@@ -1,17 +1,22 @@
 """Turns images into a model's input, by its processor's settings or by --mean and --std."""
 
-import itertools
 import logging
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from modelgym_cli.data.image_settings import ImageSettings, Normalization, read_image_settings, stated_image_settings
+from modelgym_cli.data.image_settings import (
+    ImageSettings,
+    Normalization,
+    parse_image_settings,
+    read_image_settings,
+    stated_image_settings,
+)
+from modelgym_cli.data.pixels import geometry
 from modelgym_cli.data.pixels.decoding import decode_image, image_name
-from modelgym_cli.data.pixels.geometry import fitted
 from modelgym_cli.data.pixels.plan import Plan, Size
 from modelgym_cli.data.processor import Processor
 from modelgym_cli.errors import InputError, listing
@@ -25,6 +30,7 @@ _log = logging.getLogger(__name__)
 
 IMAGE_SUFFIXES = (".bmp", ".gif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp")
 _MASK = "pixel_mask"
+_LETTERBOX = {"image_processor_type": "Letterbox"}
 # Resizing the short edge of a thin strip can ask for gigabytes.
 _MOST_PIXELS = 100_000_000
 
@@ -61,20 +67,26 @@ def image_batches(
 ) -> Iterator[Feed]:
     """Yield batches of images, resized, cropped and normalized."""
     reader = ImageReader(signature, options, processor, ranges)
-    for group in same_size_batches(map(reader.prepare, paths), batch.opt):
-        yield fill_batch(reader.stack(group), batch)
+    for group in chunks(paths, batch.opt):
+        images = [reader.prepare(path) for path in group]
+        for rows in same_size_batches(images, batch.opt):
+            yield fill_batch(reader.stack([images[row] for row in rows]), batch)
 
 
-def same_size_batches(images: Iterable[PreparedImage], most: int) -> Iterator[list[PreparedImage]]:
-    """Group images in order. A batch ends where the size changes, since padding would change a model's answers."""
-    for _, same_size in itertools.groupby(images, key=lambda image: image.pixels.shape):
-        yield from chunks(same_size, most)
+def same_size_batches(images: Sequence[PreparedImage], most: int) -> Iterator[list[int]]:
+    """Yield the indices of each batch. Sizes are kept apart, since padding would change a model's answers."""
+    by_shape: dict[tuple[int, ...], list[int]] = {}
+    for index, image in enumerate(images):
+        by_shape.setdefault(image.pixels.shape, []).append(index)
+    for indices in by_shape.values():
+        yield from chunks(indices, most)
 
 
 class ImageReader:
     """Prepares images for a model with one NCHW or NHWC input, and perhaps a pixel_mask.
 
-    An integer input gets RGB pixels that are not normalized. `settings` takes the place of the processor's.
+    An integer input gets RGB pixels that are not normalized. With `letterbox`, a model that has no processor gets
+    YOLO's preprocessing.
     """
 
     def __init__(
@@ -83,7 +95,8 @@ class ImageReader:
         options: DataOptions,
         processor: Processor,
         ranges: Mapping[str, AxisRange],
-        settings: ImageSettings | None = None,
+        *,
+        letterbox: bool = False,
     ) -> None:
         self._spec, channel_axis = _image_input(signature)
         self._mask = next((spec for spec in signature.inputs if spec is not self._spec), None)
@@ -91,7 +104,7 @@ class ImageReader:
         self._is_channels_first = channel_axis == 1
         self._size_axes = (3, 2) if self._is_channels_first else (2, 1)
         self._ranges = [_axis_range(self._spec, axis, ranges) for axis in self._size_axes]
-        self._settings = settings or _settings_for(self._spec, options, processor)
+        self._settings = _settings_for(self._spec, options, processor, letterbox)
         self._has_warned = False
         if self._spec.is_float and len(self._settings.normalization.scale) > self._channels:
             raise InputError(
@@ -160,7 +173,10 @@ class ImageReader:
         edges = zip(plan.size, self._ranges, strict=True)
         if all(sizes is None or sizes.min <= edge <= sizes.max for edge, sizes in edges):
             return plan, None
-        return fitted(original, plan, self._usual_size(plan.size), self._settings.config.resample), plan.size
+        size = self._usual_size(plan.size)
+        if self._settings.geometry is geometry.letterbox:
+            return geometry.letterboxed(Plan(size=original), size), None
+        return geometry.fitted(original, plan, size, self._settings.config.resample), plan.size
 
     def _usual_size(self, planned: Size | None = None) -> Size:
         """Return the size that the model is built for. An axis that takes any size keeps the planned one."""
@@ -205,10 +221,13 @@ def _image_input(signature: Signature) -> tuple[TensorSpec, int]:
     raise InputError(f"Images cannot fill this model's inputs: {shapes}.", "Give the samples as a .npz file.")
 
 
-def _settings_for(spec: TensorSpec, options: DataOptions, processor: Processor) -> ImageSettings:
-    if not spec.is_float and options.mean is None and not stated_image_settings(processor):
-        return ImageSettings(normalization=Normalization())
-    return read_image_settings(processor, options)
+def _settings_for(spec: TensorSpec, options: DataOptions, processor: Processor, letterbox: bool) -> ImageSettings:
+    if options.mean is not None:
+        given = read_image_settings(processor, options)
+        return replace(parse_image_settings(_LETTERBOX), normalization=given.normalization) if letterbox else given
+    if stated_image_settings(processor) or (spec.is_float and not letterbox):
+        return read_image_settings(processor, options)
+    return parse_image_settings(_LETTERBOX) if letterbox else ImageSettings(normalization=Normalization())
 
 
 def _axis_range(spec: TensorSpec, index: int, ranges: Mapping[str, AxisRange]) -> AxisRange | None:

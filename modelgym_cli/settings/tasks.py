@@ -61,6 +61,8 @@ class AnswerOptions:
     """Whether to scale embeddings to length 1, even if the model does not."""
     threshold: float | None = None
     """The lowest score of a detection that is kept. None means the default of the detector's own library."""
+    iou: float | None = None
+    """The overlap above which NMS drops the worse of two detections. None means the default of that library."""
 
     def __post_init__(self) -> None:
         if self.pooling is not None and self.pooling not in POOLING_MODES:
@@ -69,6 +71,8 @@ class AnswerOptions:
             )
         if self.threshold is not None and not 0 <= self.threshold <= 1:
             raise InputError(f"--threshold is {self.threshold}.", "Give a score from 0 to 1.")
+        if self.iou is not None and not 0 <= self.iou <= 1:
+            raise InputError(f"--iou is {self.iou}.", "Give an overlap from 0 to 1.")
 
     def check_used_by(self, task: TaskName) -> None:
         """Refuse a setting that this task would ignore."""
@@ -76,6 +80,7 @@ class AnswerOptions:
             "--pooling": (self.pooling is not None, TaskName.EMBEDDING),
             "--normalize": (self.normalize, TaskName.EMBEDDING),
             "--threshold": (self.threshold is not None, TaskName.DETECTION),
+            "--iou": (self.iou is not None, TaskName.DETECTION),
         }
         for flag, (is_given, user) in users.items():
             if is_given and task is not user:

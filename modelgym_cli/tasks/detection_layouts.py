@@ -5,8 +5,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from modelgym_cli.errors import InputError
 from modelgym_cli.tasks.scores import sigmoid, softmax
 from modelgym_cli.tensors.feeds import Array
+
+_MOST_END_TO_END_ROWS = 1000
+_NOT_A_DETECTOR = "Models that give masks, keypoints or undecoded grids are not read. --task raw gives their outputs."
 
 
 class Candidates(NamedTuple):
@@ -45,13 +49,32 @@ def focal_candidates(logits: Array, boxes: Array, most: int) -> Candidates:
     return Candidates(_corners(boxes)[queries], scores[best], classes)
 
 
+def yolo_layout(output: Array, classes: int | None) -> tuple[YoloLayout, Array]:
+    """Return the layout of one image's output, and the output with a row for each anchor or detection."""
+    rows, columns = output.shape
+    if columns == 6 and _holds_class_numbers(output[:, 5]):
+        return YoloLayout.END_TO_END, output
+    if classes is None:
+        return (YoloLayout.CLASS_SCORES, output.T) if rows < columns else (YoloLayout.OBJECTNESS, output)
+    if rows == 4 + classes:
+        return YoloLayout.CLASS_SCORES, output.T
+    if columns in (4 + classes, 5 + classes):
+        return (YoloLayout.CLASS_SCORES if columns == 4 + classes else YoloLayout.OBJECTNESS), output
+    raise InputError(f"An output of {[rows, columns]} is not YOLO's for {classes} classes.", _NOT_A_DETECTOR)
+
+
 def yolo_candidates(output: Array, layout: YoloLayout) -> Candidates:
     """Give each anchor its best class."""
     if layout is YoloLayout.END_TO_END:
         return Candidates(output[:, :4], output[:, 4], output[:, 5].astype(np.intp))
-    if layout is YoloLayout.OBJECTNESS:
-        return _best_classes(_corners(output[:, :4]), output[:, 5:] * output[:, 4:5])
-    return _best_classes(_corners(output[:4].T), output[4:].T)
+    has_classes = output.shape[1] > (5 if layout is YoloLayout.OBJECTNESS else 4)
+    if not has_classes or output[:, 4:].min(initial=0) < 0 or output[:, 4:].max(initial=0) > 1:
+        raise InputError("The detector's output does not hold boxes followed by probabilities.", _NOT_A_DETECTOR)
+    if layout is YoloLayout.CLASS_SCORES:
+        return _best_classes(_corners(output[:, :4]), output[:, 4:])
+    if output[:, 2:4].min(initial=0) < 0:
+        raise InputError("The detector's output holds boxes of negative size.", _NOT_A_DETECTOR)
+    return _best_classes(_corners(output[:, :4]), output[:, 5:] * output[:, 4:5])
 
 
 def non_maximum_suppression(candidates: Candidates, iou: float, most: int) -> Candidates:
@@ -68,6 +91,12 @@ def non_maximum_suppression(candidates: Candidates, iou: float, most: int) -> Ca
         overlaps = shared > iou * (areas[others] + areas[best] - shared)
         remaining = others[~(overlaps & (classes[others] == classes[best]))]
     return candidates.take(np.array(kept, np.intp))
+
+
+def _holds_class_numbers(column: Array) -> bool:
+    # YOLOv5 with one class has six columns too, and its probabilities may all round to 1.
+    is_saturated = len(column) > _MOST_END_TO_END_ROWS and (column == 1).all()
+    return bool((column == np.rint(column)).all()) and not is_saturated
 
 
 def _corners(boxes: Array) -> Array:

@@ -4,7 +4,9 @@ from modelgym_cli.data.processor import Processor
 from modelgym_cli.data.sentence_config import read_modules
 from modelgym_cli.settings.tasks import TaskName, task_of_export
 from modelgym_cli.tasks.ctc import Ctc
+from modelgym_cli.tasks.detection import ObjectDetection
 from modelgym_cli.tasks.embedding import Embedding
+from modelgym_cli.tasks.image_classification import ImageClassification
 from modelgym_cli.tasks.raw import Raw
 from modelgym_cli.tasks.reranking import Reranking
 from modelgym_cli.tasks.task import Task
@@ -17,6 +19,8 @@ TASKS: dict[TaskName, type[Task]] = {
     TaskName.RERANKING: Reranking,
     TaskName.TEXT_CLASSIFICATION: TextClassification,
     TaskName.TOKEN_CLASSIFICATION: TokenClassification,
+    TaskName.IMAGE_CLASSIFICATION: ImageClassification,
+    TaskName.DETECTION: ObjectDetection,
     TaskName.CTC: Ctc,
     TaskName.RAW: Raw,
 }
@@ -46,6 +50,8 @@ def _task_of_foreign_model(signature: Signature, processor: Processor) -> TaskNa
         return TaskName.EMBEDDING
     if outputs & {"last_hidden_state", "token_embeddings"} and "Pooling" in read_modules(processor):
         return TaskName.EMBEDDING
+    if processor.config().get("model_type") == "yolo":
+        return TaskName.DETECTION
     # A config.json may lie beside a file that was exported without the head.
     if "logits" in outputs:
         for architecture in processor.config().get("architectures") or ():

@@ -88,6 +88,8 @@ class Task(ABC):
     """Whether it needs each token's place in its text, which makes tokenizing slower."""
     output: str | None = None
     """The one of `arrays` that the answers come from, if there is only one."""
+    letterboxes = False
+    """Whether images get YOLO's preprocessing where the model has no processor."""
     labels: tuple[str, ...] | None = None
     """The names of the model's classes, by number, if it has any."""
 

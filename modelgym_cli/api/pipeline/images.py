@@ -9,7 +9,7 @@ from typing import Any
 
 from modelgym_cli.api.pipeline.feeder import Feeder, Part, Window, attempt, split_problems
 from modelgym_cli.api.pipeline.model import LoadedModel
-from modelgym_cli.data.images import ImageReader, PreparedImage
+from modelgym_cli.data.images import ImageReader, PreparedImage, same_size_batches
 from modelgym_cli.errors import InputError
 from modelgym_cli.settings.data import DataOptions
 from modelgym_cli.tensors.batching import CPU_BATCH, chunks, fill_batch
@@ -24,9 +24,11 @@ class ImageFeeder(Feeder):
 
     workers = 4
 
-    def __init__(self, model: LoadedModel, options: DataOptions, batch_size: int | None, cleanup: ExitStack) -> None:
+    def __init__(
+        self, model: LoadedModel, options: DataOptions, batch_size: int | None, cleanup: ExitStack, *, letterbox: bool
+    ) -> None:
         super().__init__(model.runner)
-        self._reader = ImageReader(model.signature, options, model.processor, model.ranges())
+        self._reader = ImageReader(model.signature, options, model.processor, model.ranges(), letterbox=letterbox)
         rows = model.rows(batch_size, CPU_BATCH.max)
         if rows is None:
             raise InputError("The model's inputs share no batch axis, so images cannot fill them.", "Give a .npz file.")
@@ -40,7 +42,7 @@ class ImageFeeder(Feeder):
         turns = self._pool.map(self._decode_each, chunks(samples, _IMAGES_A_TURN))
         positions, images, problems = split_problems([image for turn in turns for image in turn])
         parts = []
-        for rows in chunks(range(len(images)), self._rows.max):
+        for rows in same_size_batches(images, self._rows.max):
             group = [images[row] for row in rows]
             feed = fill_batch(self._reader.stack(group), self._rows)
             parts.append(Part(positions=positions[rows], feed=feed, samples=group))

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from modelgym_cli.cpu.session import TunedSession
+from modelgym_cli.data.pixels.foreign import ultralytics_files
 from modelgym_cli.data.processor import Processor
 from modelgym_cli.errors import UnavailableError
 from modelgym_cli.files.inputs import is_onnx
@@ -92,7 +93,7 @@ def _load_engine(
     return LoadedModel(
         runner=engine,
         signature=Signature(engine.inputs, engine.outputs),
-        processor=Processor.locate(processor, path, None),
+        processor=replace(Processor.locate(processor, path, None), embedded=ultralytics_files(engine.prefix or {})),
         recorded_task=manifest.task if manifest else None,
         metadata=engine.prefix or {},
     )

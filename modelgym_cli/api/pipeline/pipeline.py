@@ -61,6 +61,7 @@ class Pipeline:
         pooling: str | None = None,
         normalize: bool = False,
         threshold: float | None = None,
+        iou: float | None = None,
         mean: tuple[float, ...] | None = None,
         std: tuple[float, ...] | None = None,
         engine_options: EngineOptions | None = None,
@@ -78,6 +79,7 @@ class Pipeline:
             pooling: How to make an embedding of token vectors, such as 'mean' or 'cls'.
             normalize: Scale embeddings to length 1.
             threshold: The lowest score of a detection that is kept.
+            iou: The overlap above which NMS drops the worse of two detections of one class.
             mean: What is subtracted from the pixels of an image with no processor.
             std: What those pixels are then divided by.
             engine_options: The SDK, the GPU and the plugins with which to load an engine.
@@ -85,7 +87,9 @@ class Pipeline:
         for flag, number in (("--batch-size", batch_size), ("--seq-len", max_tokens)):
             if number is not None and number < 1:
                 raise InputError(f"{flag} is {number}.", "Give 1 or more.")
-        options = AnswerOptions(output_name=output_name, pooling=pooling, normalize=normalize, threshold=threshold)
+        options = AnswerOptions(
+            output_name=output_name, pooling=pooling, normalize=normalize, threshold=threshold, iou=iou
+        )
         asked = task_named(task) if task else TaskName.EMBEDDING if pooling else None
         self._data_options = DataOptions(processor=os.fspath(processor) if processor else None, mean=mean, std=std)
         self._max_tokens = max_tokens
@@ -205,7 +209,9 @@ class Pipeline:
         if kind is Kind.TEXT:
             return TextFeeder(self._model, self.task, batch_size=self._batch_size, max_tokens=self._max_tokens)
         if kind is Kind.IMAGES:
-            return ImageFeeder(self._model, self._data_options, self._batch_size, self._cleanup)
+            return ImageFeeder(
+                self._model, self._data_options, self._batch_size, self._cleanup, letterbox=self._task.letterboxes
+            )
         if kind is Kind.AUDIO:
             if self._kind in (Kind.TEXT, Kind.IMAGES):
                 raise InputError(f"The samples are audio, and this model takes {self._kind}.", "Give it those.")

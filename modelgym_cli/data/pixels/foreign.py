@@ -37,8 +37,8 @@ def timm_settings(pretrained: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
-def ultralytics_files(metadata: Mapping[str, str]) -> dict[str, dict[str, Any]]:
-    """Return the config and the processor of an Ultralytics detector, by file name, from its ONNX metadata.
+def ultralytics_files(metadata: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
+    """Return the config and the processor of an Ultralytics detector, by file name, from its metadata.
 
     Any other model has none.
     """
@@ -46,16 +46,15 @@ def ultralytics_files(metadata: Mapping[str, str]) -> dict[str, dict[str, Any]]:
     if not {"names", "stride"} <= metadata.keys() or metadata.get("task", "detect") != "detect":
         return {}
     try:
-        names = ast.literal_eval(metadata["names"])
+        names = ast.literal_eval(str(metadata["names"]))
         labels = dict(enumerate(names)) if isinstance(names, list) else dict(names)
-        size = ast.literal_eval(metadata.get("imgsz", "None"))
+        size = ast.literal_eval(str(metadata.get("imgsz")))
     except (ValueError, SyntaxError, TypeError, RecursionError) as error:
         raise InputError(
             f"The names or imgsz in the model's metadata cannot be read: {first_line(error)}",
             "Export it again, or add --processor with a folder whose config.json has id2label.",
         ) from error
-    is_end_to_end = metadata.get("end2end") == "True" or "'nms': True" in metadata.get("args", "")
     return {
-        "config.json": {"model_type": "yolo", "id2label": labels, "end2end": is_end_to_end},
+        "config.json": {"model_type": "yolo", "id2label": labels},
         "preprocessor_config.json": {"image_processor_type": "Letterbox", "size": size},
     }

@@ -170,8 +170,12 @@ def timm(plan: Plan, config: ImageConfig) -> Plan:
 
 
 def letterbox(plan: Plan, config: ImageConfig) -> Plan:
+    """Letterbox the image to `size`."""
+    return letterboxed(plan, config.size.exact("size"))
+
+
+def letterboxed(plan: Plan, size: Size) -> Plan:
     """Scale the whole image to fit, and centre it on grey, as YOLO's makers do."""
-    size = config.size.exact("size")
     scale = min(size[0] / plan.size[0], size[1] / plan.size[1])
     fitted = plan.interpolated((round(plan.size[0] * scale), round(plan.size[1] * scale)))
     return fitted.centre_padded(size, _LETTERBOX_GREY)
