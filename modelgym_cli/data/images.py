@@ -242,4 +242,5 @@ def _pixel_mask(image: PreparedImage, spec: TensorSpec) -> Array:
     for axis, length, real in zip(spec.axes[1:], shape, image.unpadded[::-1] if image.unpadded else shape, strict=True):
         count = axis if isinstance(axis, int) else length
         is_inside.append(np.arange(count) * length // count < real)
-    return np.outer(*is_inside).astype(spec.dtype)
+    mask: Array = np.outer(*is_inside).astype(spec.dtype)
+    return mask

@@ -111,12 +111,12 @@ class Plan:
         is_inside = min(left, top) >= 0 and box[2] <= self.size[0] and box[3] <= self.size[1]
         last = self.steps[-1] if self.steps else None
         if is_inside and isinstance(last, _Resize) and last.size == self.size:
-            steps = (*self.steps[:-1], replace(last, box=box))
+            plan = replace(self, steps=(*self.steps[:-1], replace(last, box=box)))
         else:
-            steps = (*self.steps, _Window(box=box, fill=fill))
+            plan = replace(self, steps=(*self.steps, _Window(box=box, fill=fill)))
         shift = (self.shift[0] - left, self.shift[1] - top)
         is_cropped = self.is_cropped or size[0] < self.size[0] or size[1] < self.size[1]
-        return replace(self, size=size, steps=steps, shift=shift, is_cropped=is_cropped)
+        return replace(plan, size=size, shift=shift, is_cropped=is_cropped)
 
     def centre_cropped(self, size: Size) -> "Plan":
         """Add transformers' centre crop, which pads with black where the image is smaller."""
