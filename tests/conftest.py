@@ -51,3 +51,22 @@ def mgym():
         return Outcome(result.exit_code, result.stdout, result.stderr)
 
     return run
+
+
+@pytest.fixture
+def offline_cache(tmp_path, monkeypatch):
+    """Put the Hub out of reach, and return a function that makes a model's empty snapshot in a new cache."""
+    from huggingface_hub import constants
+
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
+
+    def snapshot(hub_id, revision="main"):
+        repository = tmp_path / "hub" / f"models--{hub_id.replace('/', '--')}"
+        commit = revision.encode().hex().ljust(40, "0")
+        (repository / "snapshots" / commit).mkdir(parents=True)
+        (repository / "refs").mkdir(exist_ok=True)
+        (repository / "refs" / revision).write_text(commit)
+        return repository / "snapshots" / commit
+
+    return snapshot

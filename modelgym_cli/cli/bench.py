@@ -42,6 +42,9 @@ def bench(
         str | None,
         option(None, "--torch-model", metavar="MODEL", help="A Hub id or a folder.", default="the export's source"),
     ] = None,
+    trust_remote_code: Annotated[
+        bool, option(None, "--trust-remote-code", help="Run Python code that comes with the PyTorch model.")
+    ] = False,
     out: Annotated[Path | None, option(None, "--out", metavar="FILE.json", help="Save the results.")] = None,
     report: Report = None,
     shapes: ShapeOptions,
@@ -63,6 +66,7 @@ def bench(
             runs=runs,
             layers=layers,
             torch_model=torch_model,
+            trust_remote_code=trust_remote_code,
             out=out,
             report=report,
             sdk=engine_options.sdk,

@@ -53,6 +53,9 @@ def verify(
     against: Annotated[
         str | None, option(None, "--against", metavar="MODEL", help="Compare the ONNX file with PyTorch too.")
     ] = None,
+    trust_remote_code: Annotated[
+        bool, option(None, "--trust-remote-code", help="Run Python code that comes with the PyTorch model.")
+    ] = False,
     locate: Annotated[bool, option(None, "--locate", help="On a failure, find the first node that is off.")] = False,
     save_failure: Annotated[
         Path | None, option(None, "--save-failure", metavar="DIR", help="Keep a failure's inputs, outputs and command.")
@@ -83,6 +86,7 @@ def verify(
             precision=precision_settings,
             shapes=shapes,
             against=against,
+            trust_remote_code=trust_remote_code,
             locate=locate,
             save_failure=save_failure,
             junit=junit,

@@ -1,6 +1,7 @@
 """Finds the PyTorch model that an ONNX file was exported from, and runs it as `verify`'s reference."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -55,19 +56,21 @@ class TorchReference:
         )
 
 
-def pytorch_runner(original: Any, source: Source) -> TorchReference:
+def pytorch_runner(original: Any, source: Source, *, trust_remote_code: bool = False) -> TorchReference:
     """Load `original`, which is a module, a Hub id or a model folder, to compare the ONNX file with."""
-    return TorchReference(original_job(original, source), source.signature)
+    return TorchReference(original_job(original, source, trust_remote_code=trust_remote_code), source.signature)
 
 
-def original_job(original: Any, source: Source, attention: str | None = "eager") -> ExportJob:
+def original_job(
+    original: Any, source: Source, attention: str | None = "eager", *, trust_remote_code: bool = False
+) -> ExportJob:
     """Prepare a module, a Hub id or a model folder so that it takes and gives what the ONNX file does.
 
     `attention` is transformers' name for an implementation. None lets it choose the fastest.
     """
     if isinstance(original, torch.nn.Module):
         return ExportJob(module=original, call=_call_by_name, examples={}, source=type(original).__name__)
-    request = _request_that_gave(source, str(original), attention)
+    request = replace(_request_that_gave(source, str(original), attention), trust_remote_code=trust_remote_code)
     with quiet_libraries(), open_jobs(request) as jobs:
         return jobs[0]
 

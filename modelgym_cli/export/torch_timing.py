@@ -26,9 +26,12 @@ class TorchRunner:
         source: The ONNX file, which gives the inputs and outputs.
         device: The index of the GPU.
         compiled: Use `torch.compile`, which specializes the model to each shape and uses CUDA graphs.
+        trust_remote_code: Run Python code that comes with the model.
     """
 
-    def __init__(self, model: Any, source: Source, device: int, compiled: bool) -> None:
+    def __init__(
+        self, model: Any, source: Source, device: int, compiled: bool, *, trust_remote_code: bool = False
+    ) -> None:
         model = model or _recorded_model(source)
         self.inputs = source.signature.inputs
         self.outputs = source.signature.outputs
@@ -45,7 +48,7 @@ class TorchRunner:
             self._dtype = torch.float32
             self._memory_before = 0
             self.name = "cpu, fp32"
-        job = original_job(copy.deepcopy(model), source, attention=None)
+        job = original_job(copy.deepcopy(model), source, attention=None, trust_remote_code=trust_remote_code)
         module = job.module.to(self._device, self._dtype).eval()
 
         def call(inputs: Tensors) -> Tensors:

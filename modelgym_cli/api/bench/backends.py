@@ -80,13 +80,15 @@ def engine_backend(source: Source, path: Path, options: EngineOptions) -> Iterat
 
 
 @contextmanager
-def torch_backend(source: Source, model: Any, device: int, *, compiled: bool) -> Iterator[Backend]:
+def torch_backend(
+    source: Source, model: Any, device: int, *, compiled: bool, trust_remote_code: bool
+) -> Iterator[Backend]:
     """Open the PyTorch model, eager or compiled. With no `model`, it is the one that the file was exported from."""
     require("torch", "export", "The torch back end")
     from modelgym_cli.export.torch_timing import TorchRunner
 
     on_host = _host_meter()
-    with closing(TorchRunner(model, source, device, compiled)) as runner:
+    with closing(TorchRunner(model, source, device, compiled, trust_remote_code=trust_remote_code)) as runner:
         yield Backend(
             kind=BackendKind.TORCH_COMPILE if compiled else BackendKind.TORCH,
             name=runner.name,

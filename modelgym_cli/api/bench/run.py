@@ -40,6 +40,7 @@ def bench(
     runs: int = 200,
     layers: bool = False,
     torch_model: Any = None,
+    trust_remote_code: bool = False,
     out: StrPath | None = None,
     report: StrPath | None = None,
     sdk: str | None = None,
@@ -60,6 +61,7 @@ def bench(
         runs: How many runs to time for each back end and batch size. A slow one stops after three seconds.
         layers: Also time each layer of an engine.
         torch_model: A Hub id, a folder or a module for 'torch'. By default it is what the file was exported from.
+        trust_remote_code: Run Python code that comes with that model.
         out: A JSON file for the results, which `read_benchmark` opens.
         report: An HTML file for a report with charts.
         sdk: 'tensorrt', 'rtx' or 'auto'. None leaves the choice to MGYM_SDK.
@@ -80,7 +82,7 @@ def bench(
         source, shapes or ShapeSettings(), engine_paths, list(batch_sizes), data, data_options or DataOptions()
     )
 
-    unopened = _backends(source, asked or {"onnx"}, engine_paths, torch_model, options)
+    unopened = _backends(source, asked or {"onnx"}, engine_paths, torch_model, options, trust_remote_code)
     timings, notes = _time_all(unopened, workload, runs, layers)
     notes.extend(_caveats(timings, workload))
 
@@ -131,14 +133,19 @@ def _check_files(read: Sequence[Path], engines: Sequence[Path], outputs: Iterabl
 
 
 def _backends(
-    source: Source, names: Collection[str], engines: Sequence[Path], torch_model: Any, options: EngineOptions
+    source: Source,
+    names: Collection[str],
+    engines: Sequence[Path],
+    torch_model: Any,
+    options: EngineOptions,
+    trust_remote_code: bool,
 ) -> Iterator[AbstractContextManager[Backend]]:
     """Yield the back ends unopened, so that only one is in memory at a time."""
     for engine in engines:
         yield engine_backend(source, engine, options)
     if "torch" in names:
-        yield torch_backend(source, torch_model, options.device, compiled=False)
-        yield torch_backend(source, torch_model, options.device, compiled=True)
+        yield torch_backend(source, torch_model, options.device, compiled=False, trust_remote_code=trust_remote_code)
+        yield torch_backend(source, torch_model, options.device, compiled=True, trust_remote_code=trust_remote_code)
     if "onnx" in names:
         yield onnx_backend(source, options.device)
 

@@ -86,7 +86,7 @@ def _open_pytorch(request: VerifyRequest, source: Source) -> Runner | None:
     require("torch", "export", "--against")
     from modelgym_cli.export.original import pytorch_runner
 
-    return pytorch_runner(request.against, source)
+    return pytorch_runner(request.against, source, trust_remote_code=request.trust_remote_code)
 
 
 def _judge(

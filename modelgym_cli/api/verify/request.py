@@ -31,6 +31,7 @@ class VerifyRequest:
     precision: PrecisionSettings | None = None
     shapes: ShapeSettings = field(default_factory=ShapeSettings)
     against: Any = None
+    trust_remote_code: bool = False
     locate: bool = False
     save_failure: Path | None = None
     engine_options: EngineOptions = field(default_factory=EngineOptions)
@@ -57,4 +58,6 @@ class VerifyRequest:
             words += self.precision.to_flags()
         if isinstance(self.against, str | os.PathLike):
             words.append(f"--against={self.against}")
+            if self.trust_remote_code:
+                words.append("--trust-remote-code")
         return words + self.engine_options.to_flags() + self.shapes.to_flags()

@@ -38,6 +38,7 @@ def verify(
     precision: PrecisionSettings | Precision | str | None = None,
     shapes: ShapeSettings | None = None,
     against: Any = None,
+    trust_remote_code: bool = False,
     locate: bool = False,
     save_failure: StrPath | None = None,
     junit: StrPath | None = None,
@@ -68,6 +69,7 @@ def verify(
         precision: The precision to check for, where no manifest says it. The default is fp16.
         shapes: Shape ranges to check in place of the engine's whole range.
         against: A Hub id, a model folder or a PyTorch module, to compare the ONNX file with as well.
+        trust_remote_code: Run Python code that comes with that model.
         locate: On a failure, find the first node whose result is off.
         save_failure: A folder for a failure's inputs and outputs, and for a script that repeats it.
         junit: Where to write a JUnit report.
@@ -105,6 +107,7 @@ def verify(
             precision=precision,
             shapes=shapes or ShapeSettings(),
             against=against,
+            trust_remote_code=trust_remote_code,
             locate=locate,
             save_failure=Path(save_failure) if save_failure else None,
             engine_options=EngineOptions(
