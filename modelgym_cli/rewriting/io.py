@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import replace
 
-from modelgym_cli.data.image_settings import read_image_settings
+from modelgym_cli.data.image_settings import read_image_settings, stated_image_settings
 from modelgym_cli.errors import InputError, listing
 from modelgym_cli.graph.source import Source
 from modelgym_cli.settings.data import DataOptions
@@ -36,7 +36,7 @@ def resolve_io(settings: IoSettings, source: Source, options: DataOptions, profi
 
 def states_normalization(source: Source, options: DataOptions) -> bool:
     """Return whether --mean or a processor says how the source's images are normalized."""
-    return options.mean is not None or bool(source.processor(options).feature_settings())
+    return options.mean is not None or bool(stated_image_settings(source.processor(options)))
 
 
 def with_normalization(image: ImageInput, source: Source, options: DataOptions) -> ImageInput:

@@ -93,6 +93,25 @@ def test_other_layouts(mgym, shape, dtype, flags, channels, to_source):
     np.testing.assert_allclose(-saved_graph().run({"image": images})["y"], to_source(images) / 255, atol=5e-4)
 
 
+def test_a_model_that_takes_bgr_is_still_given_rgb(mgym):
+    save_processor(do_normalize=False, do_flip_channel_order=True)
+    mgym("build", identity(), "--uint8-images", "--precision=fp32", "--save-onnx=saved.onnx", "--verify", "--no-engine")
+    wanted = pixels()[..., ::-1].transpose(0, 3, 1, 2) / 255
+    np.testing.assert_allclose(-saved_graph().run({"image": pixels()})["y"], wanted, atol=1e-6)
+
+
+def test_a_timm_config_says_how_to_normalize(mgym):
+    stated = {
+        "input_size": [3, 32, 32],
+        "mean": [0.5] * 3,
+        "std": [0.25] * 3,
+        "interpolation": "bicubic",
+        "crop_pct": 1,
+    }
+    Path("config.json").write_text(json.dumps({"pretrained_cfg": stated}))
+    assert mgym("build", identity(), "--uint8-images", "--json").json["io"]["image"]["offset"] == [-2, -2, -2]
+
+
 def test_the_stem_is_still_folded_and_no_accuracy_is_lost(mgym):
     save_processor()
     text = """g (float[batch, 3, 32, 32] image) => (float[batch, 8, 16, 16] y) {
@@ -221,7 +240,7 @@ def takes_uint8():
     [
         (lambda: mlp("m.onnx"), UNIT, "needs an image input"),
         (identity, [], "has no image processor"),
-        (identity, ["--mean=0.5,0.5", "--std=1"], "number 3"),
+        (lambda: identity("1, 1, 8, 8"), ["--mean=0.4,0.5,0.6", "--std=1"], "number 1"),
         (takes_uint8, UNIT, "is uint8 already"),
         (two_images, UNIT, "cannot tell which"),
         (identity, ["--io-dtype=int8"], "Give fp16"),
