@@ -6,13 +6,14 @@ import re
 import runpy
 import subprocess
 import sys
+import types
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 from modelgym_cli import verify
-from tests.support import ROOT, graphs
+from tests.support import ROOT, answering, graphs
 
 BENCHMARKS = ROOT / "examples" / "benchmarks"
 
@@ -62,6 +63,25 @@ def test_conversion_with_no_peer(run_script, precision, names, tolerance):
     assert row_names(rows) == names
     for row in rows:
         assert 0 < float(row.split()[-1]) < tolerance
+
+
+def test_answers(run_script, monkeypatch, capsys):
+    class Peer:
+        """Stands in for sentence-transformers, which takes far longer to import than the rest takes to run."""
+
+        def __init__(self, folder, device):
+            pass
+
+        def encode(self, texts, batch_size):
+            return np.array(answering.each_alone(texts, limit=self.max_seq_length))
+
+    monkeypatch.setitem(sys.modules, "sentence_transformers", types.SimpleNamespace(SentenceTransformer=Peer))
+    texts = answering.write_lines("t.txt", answering.sentences(40))
+    with pytest.raises(SystemExit, match="0"):
+        run_script("answers.py", ".", answering.encoder(), texts, "--no-engine", "--seq-len", 16)
+    printed = capsys.readouterr().out
+    assert re.search(r"^\| 10 \|.*\n\| 100 \|", printed, re.MULTILINE)
+    assert re.search(r"^\| mgym, ONNX Runtime .* 1\.00000 \|$", printed, re.MULTILINE)
 
 
 def test_scale_inspect(run_script):

@@ -1,7 +1,7 @@
 """Tokenizes text into a model's inputs."""
 
+import array
 import functools
-import itertools
 import operator
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -91,16 +91,16 @@ class TextEncoder:
     def encode(self, texts: Sequence[Any], *, with_spans: bool = False) -> Tokens:
         """Tokenize strings and pairs of strings, on every core.
 
-        Whatever is done here for each text holds the GIL, so it is left to loops that run in C.
+        Whatever is done here for each text holds the GIL, so it is kept to a few calls into C.
         """
         encode = self._tokenizer.encode_batch if with_spans else self._tokenizer.encode_batch_fast
         encodings = encode(texts)
         lengths = np.fromiter(map(len, encodings), np.int64, len(encodings))
-        ids = _joined(encodings, _Content.IDS, lengths)
+        ids = _joined(encodings, _Content.IDS)
         _check_vocabulary(ids, self._valid_ids)
         type_ids = None
         if _Content.TYPE_IDS in self._contents.values() and (self._single_has_types or set(map(type, texts)) != {str}):
-            type_ids = _joined(encodings, _Content.TYPE_IDS, lengths)
+            type_ids = _joined(encodings, _Content.TYPE_IDS)
         is_cut = lengths >= self._max_tokens
         is_cut[is_cut] = [bool(encodings[index].overflowing) for index in np.flatnonzero(is_cut)]
         spanned = list(map(_spanned, texts, encodings)) if with_spans else []
@@ -114,16 +114,16 @@ class TextEncoder:
         places = np.arange(ends[-1]) + (tokens.starts[rows] - (ends - lengths)).repeat(lengths)
         feed = {}
         for name, content in self._contents.items():
-            array = feed[name] = np.zeros(is_real.shape, self._specs[name].dtype)
+            padded = feed[name] = np.zeros(is_real.shape, self._specs[name].dtype)
             if content is _Content.IDS:
-                array.fill(self._pad_id)
-                array[is_real] = tokens.ids[places]
+                padded.fill(self._pad_id)
+                padded[is_real] = tokens.ids[places]
             elif content is _Content.MASK:
-                array[:] = is_real
+                padded[:] = is_real
             elif content is _Content.POSITIONS:
-                array[:] = np.arange(length)
+                padded[:] = np.arange(length)
             elif tokens.type_ids is not None:
-                array[is_real] = tokens.type_ids[places]
+                padded[is_real] = tokens.type_ids[places]
         for cache in self._caches:
             feed[cache.name] = _empty_cache(cache, len(rows))
         return feed
@@ -211,9 +211,12 @@ def _truncation_hint(signature: Signature, length: int) -> str:
     return f"A larger --dim {axis}=N keeps more."
 
 
-def _joined(encodings: Sequence[Any], content: _Content, lengths: Array) -> Array:
-    values = itertools.chain.from_iterable(map(operator.attrgetter(content), encodings))
-    return np.fromiter(values, np.int64, lengths.sum())
+def _joined(encodings: Sequence[Any], content: _Content) -> Array:
+    # The standard library converts a list of integers faster than NumPy does.
+    joined = array.array("I")
+    for values in map(operator.attrgetter(content), encodings):
+        joined.fromlist(values)
+    return np.frombuffer(joined, np.uintc)
 
 
 def _spanned(text: str, encoding: Any) -> SpannedText:

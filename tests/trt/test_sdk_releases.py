@@ -38,6 +38,7 @@ TESTS = [
     "tests/api/test_engine_io.py::test_only_an_engine_built_for_fp16_rounds_its_inputs",
     "tests/api/test_packed_build.py::test_a_packed_engine_passes_verify",
     "tests/api/verify/test_advice.py::test_a_stale_engine_that_fails_is_to_be_built_again",
+    "tests/api/pipeline/test_pipeline.py::test_an_engine_that_was_copied_alone",
     "tests/api/bench/test_backends.py",
     "tests/api/inspect/test_engines.py",
 ]
