@@ -1,4 +1,4 @@
-"""Takes a small trained model from the Hub to a checked fp16 engine. Needs only Python.
+"""Takes a small trained model from the Hub to a checked fp16 engine, and asks it questions. Needs only Python.
 
     python3 examples/quickstart.py
 
@@ -50,3 +50,5 @@ if __name__ == "__main__":
         run("mgym", "verify", "out/model.onnx", "out/model.engine", "--no-engine")
         print("\nThe engine was built but NOT run, since this machine has no GPU. Only its graph was checked.")
         print("On a GPU machine, run: mgym verify out/model.onnx out/model.engine")
+        print("The answers below come from the ONNX file, on the CPU.")
+    run("python", "examples/search.py", "out/model.engine" if gpu else "out/model.onnx")
