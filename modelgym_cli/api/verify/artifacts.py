@@ -1,19 +1,16 @@
 """Writes the files that a check can leave behind: a failure to replay, and a JUnit report."""
 
-import re
 import shlex
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from xml.etree import ElementTree
 
 from modelgym_cli.api.verify.results import VerifyResult
 from modelgym_cli.api.verify.stages import Evidence
 from modelgym_cli.data.numpy_files import save_arrays
 from modelgym_cli.files.outputs import atomic_write
+from modelgym_cli.reports.junit import JunitCase, write_suite
 
 FAILURE_FILES = ("inputs.npz", "expected.npz", "actual.npz", "repeat.sh")
-# The characters that XML 1.0 cannot hold, even when escaped.
-_NOT_XML = re.compile("[^\t\n\r\x20-\ud7ff\ue000-\ufffd\U00010000-\U0010ffff]")
 
 
 def save_failure(folder: Path, evidence: Evidence, arguments: Sequence[str]) -> None:
@@ -30,28 +27,19 @@ def save_failure(folder: Path, evidence: Evidence, arguments: Sequence[str]) -> 
 
 def write_junit(path: Path, outcome: VerifyResult | Exception) -> None:
     """Write a test case for each output of each stage. A check that could not run is an error, never a gap."""
-    suite = ElementTree.Element("testsuite", name="mgym verify")
     if isinstance(outcome, Exception):
-        _add_outcome(_add_case(suite, "verify", "run"), "error", str(outcome))
+        cases = [JunitCase(group="verify", name="run", outcome="error", message=str(outcome))]
     else:
-        for stage in outcome.stages:
-            for output in stage.outputs:
-                case = _add_case(suite, stage.name, output.name)
-                if not output.passed:
-                    _add_outcome(case, "failure", f"{output.worst_case}: {output.problem}")
-        if not outcome.engine_ran:
-            _add_outcome(_add_case(suite, "engine", "run"), "skipped", "No engine was run.")
-    suite.set("tests", str(len(suite)))
-    for attribute, tag in (("failures", "failure"), ("errors", "error"), ("skipped", "skipped")):
-        suite.set(attribute, str(len(suite.findall(f"*/{tag}"))))
-    ElementTree.indent(suite)
-    with atomic_write(path) as file:
-        file.write(ElementTree.tostring(suite, "utf-8", xml_declaration=True) + b"\n")
+        cases = list(_test_cases(outcome))
+    write_suite(path, "mgym verify", cases)
 
 
-def _add_case(suite: ElementTree.Element, group: str, name: str) -> ElementTree.Element:
-    return ElementTree.SubElement(suite, "testcase", classname=str(group), name=_NOT_XML.sub("?", name))
-
-
-def _add_outcome(case: ElementTree.Element, tag: str, message: str) -> None:
-    ElementTree.SubElement(case, tag, message=_NOT_XML.sub("?", message))
+def _test_cases(result: VerifyResult) -> Iterator[JunitCase]:
+    for stage in result.stages:
+        for output in stage.outputs:
+            message = f"{output.worst_case}: {output.problem}"
+            yield JunitCase(
+                group=stage.name, name=output.name, outcome=None if output.passed else "failure", message=message
+            )
+    if not result.engine_ran:
+        yield JunitCase(group="engine", name="run", outcome="skipped", message="No engine was run.")
