@@ -1,0 +1,1 @@
+"""Reads samples together with their right answers."""
