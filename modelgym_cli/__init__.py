@@ -30,6 +30,8 @@ if TYPE_CHECKING:
     from modelgym_cli.api.build import BuildResult, TensorRTBuilder
     from modelgym_cli.api.calibrate import CalibrationResult, calibrate
     from modelgym_cli.api.doctor import Diagnosis, diagnose
+    from modelgym_cli.api.evaluate.results import ChangedAnswer, EvalResult
+    from modelgym_cli.api.evaluate.run import evaluate
     from modelgym_cli.api.export import ExportResult, OnnxExporter
     from modelgym_cli.api.inspect.engines import EngineInfo
     from modelgym_cli.api.inspect.models import OnnxInfo
@@ -60,10 +62,12 @@ _LAZY = {
     "Candidate": "tuning.results",
     "Classification": "tasks.answers",
     "Detection": "tasks.answers",
+    "ChangedAnswer": "api.evaluate.results",
     "Diagnosis": "api.doctor",
     "Engine": "trt.runtime.engine",
     "EngineInfo": "api.inspect.engines",
     "Entity": "tasks.answers",
+    "EvalResult": "api.evaluate.results",
     "ExportResult": "api.export",
     "Latency": "api.bench.results",
     "Location": "api.verify.results",
@@ -87,6 +91,7 @@ _LAZY = {
     "bench": "api.bench.run",
     "calibrate": "api.calibrate",
     "diagnose": "api.doctor",
+    "evaluate": "api.evaluate.run",
     "inspect_file": "api.inspect.run",
     "package": "api.package",
     "read_benchmark": "api.bench.results",
@@ -105,6 +110,7 @@ __all__ = [
     "CalibrationMethod",
     "CalibrationResult",
     "Candidate",
+    "ChangedAnswer",
     "CheckFailedError",
     "Classification",
     "DataOptions",
@@ -113,6 +119,7 @@ __all__ = [
     "Engine",
     "EngineInfo",
     "Entity",
+    "EvalResult",
     "ExportResult",
     "ExportSettings",
     "InputError",
@@ -148,6 +155,7 @@ __all__ = [
     "bench",
     "calibrate",
     "diagnose",
+    "evaluate",
     "inspect_file",
     "package",
     "read_benchmark",

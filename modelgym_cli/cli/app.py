@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperGroup
 
-from modelgym_cli.cli import bench, build, calibrate, doctor, export, inspect, package, run, tune, verify
+from modelgym_cli.cli import bench, build, calibrate, doctor, eval, export, inspect, package, run, tune, verify
 from modelgym_cli.cli.groups import with_groups
 from modelgym_cli.cli.supervisor import supervised
 from modelgym_cli.cli.terminal import Terminal
@@ -24,6 +24,7 @@ _COMMANDS = (
     inspect.inspect,
     verify.verify,
     run.run,
+    eval.eval,
     bench.bench,
     tune.tune,
     package.package,

@@ -12,6 +12,7 @@ from modelgym_cli.errors import InputError
 from modelgym_cli.settings.budget import Budget
 from modelgym_cli.settings.data import DataOptions
 from modelgym_cli.settings.engine import EngineOptions
+from modelgym_cli.settings.gate import Gate
 from modelgym_cli.settings.io import IoSettings
 from modelgym_cli.settings.precision import CalibrationMethod, Precision, PrecisionSettings
 from modelgym_cli.settings.shapes import (
@@ -132,6 +133,33 @@ def budget_options(
 
 
 BudgetOptions = Annotated[Budget, Options(budget_options)]
+
+
+def gate_options(
+    max_drop: Annotated[
+        float | None,
+        option("Labelled data", "--max-drop", metavar="X", help="How much of the metric may be lost, as 0.005."),
+    ] = None,
+    metric: Annotated[
+        str | None,
+        option(
+            "Labelled data",
+            "--metric",
+            metavar="NAME",
+            help="accuracy, f1, spearman, ndcg, recall, map, wer or file.py:function.",
+            default="the task's",
+        ),
+    ] = None,
+    label_column: Annotated[
+        str | None,
+        option("Labelled data", "--label-column", metavar="NAME", help="Where the labels are.", default="label"),
+    ] = None,
+) -> Gate:
+    """Collect the flags that say what to score on labelled data, and how much of it may be lost."""
+    return Gate(max_drop=max_drop, metric=metric, label_column=label_column)
+
+
+GateOptions = Annotated[Gate, Options(gate_options)]
 
 
 def reading_options(

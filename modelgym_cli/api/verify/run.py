@@ -93,7 +93,7 @@ def verify(
 
     try:
         if under_test is None and not no_engine:
-            under_test = _engine_beside(Path(model))
+            under_test = engine_beside(Path(model))
         request = VerifyRequest(
             model=Path(model),
             engine=under_test,
@@ -149,7 +149,8 @@ def _tolerance(atol: float | None, rtol: float | None) -> Tolerance | None:
     return tolerance
 
 
-def _engine_beside(model: Path) -> Path:
+def engine_beside(model: Path) -> Path:
+    """Return the engine that a build of this model writes by default, which must exist."""
     # A missing model is the better thing to report.
     read_head(model, "model")
     engine = model.with_suffix(".engine")

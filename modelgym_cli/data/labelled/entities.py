@@ -1,5 +1,6 @@
 """Turns a tagger's labels into entities, whether the data gives character spans or a tag for each word."""
 
+import ast
 import json
 import re
 from collections.abc import Iterator, Sequence
@@ -46,7 +47,7 @@ def read_entities(examples: Sequence[Example], tags: Sequence[str]) -> list[froz
 
 def has_word_tags(example: Example) -> bool:
     """Return whether the label is a tag for each word, and not a list of spans."""
-    return any(not isinstance(item, dict | list) for item in _items(example))
+    return any(not isinstance(item, dict | list | tuple) for item in _items(example))
 
 
 def on_whole_words(spans: Sequence[Span], text: str) -> Iterator[Span]:
@@ -71,9 +72,10 @@ def _items(example: Example) -> list[Any]:
     label = example.label
     if isinstance(label, str):
         try:
-            return list(json.loads(label)) if label.startswith("[") else label.split()
-        except (ValueError, RecursionError):
-            raise InputError(f"{example.place}: the label is not JSON.", _FORMS) from None
+            # pandas saves a list in a CSV cell as Python writes it.
+            return list(ast.literal_eval(label)) if label.startswith("[") else label.split()
+        except (ValueError, SyntaxError, RecursionError, MemoryError):
+            raise InputError(f"{example.place}: the label is not a list.", _FORMS) from None
     if label is None:
         return []
     return label if isinstance(label, list) else [label]

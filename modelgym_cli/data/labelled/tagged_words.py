@@ -1,4 +1,4 @@
-"""Reads a tagger's data that is split into words: CoNLL's columns, and the Hub's lists of tokens and tags."""
+"""Reads a tagger's data: CoNLL's columns, and records with a list of tags or spans, as the Hub has them."""
 
 import itertools
 import json
@@ -13,11 +13,11 @@ from modelgym_cli.errors import InputError, first_line, listing, require
 
 CONLL_SUFFIXES = (".conll", ".bio", ".iob", ".iob2", ".txt")
 TAG_COLUMNS = ("label", "labels", "ner_tags", "tags", "entities", "spans")
-_WORD_COLUMNS = ("tokens", "words")
+_WORD_COLUMNS = ("tokens", "words", "text")
 
 
 def read_tagged_words(path: Path, column: str | None, label_column: str | None) -> list[Example] | None:
-    """Return each sentence with its tags, or None if the file does not hold lists of words."""
+    """Return each sentence with its tags, or None if the file has no lists of tags."""
     suffix = path.suffix.lower()
     if suffix in CONLL_SUFFIXES:
         return list(_conll_sentences(path))
@@ -28,24 +28,25 @@ def read_tagged_words(path: Path, column: str | None, label_column: str | None) 
     word_columns, tag_columns = [column] if column else _WORD_COLUMNS, [label_column] if label_column else TAG_COLUMNS
     examples: list[Example] = []
     for place, record in records:
-        words, tags = _first_list(record, word_columns), _first_list(record, tag_columns)
-        if words is None and not examples:
+        words, tags = _first_of(record, word_columns, list | str), _first_of(record, tag_columns, list)
+        if not examples and (words is None or (tags is None and isinstance(words, str))):
             return None
         if words is None or tags is None:
             raise InputError(
-                f"{place} lacks a list of words or of tags.",
+                f"{place} lacks its words or its list of tags.",
                 f"Name their columns with --column and --label-column. The usual ones: {listing(TAG_COLUMNS)}.",
             )
         if words:
-            examples.append(Example(" ".join(map(str, words)), tags, place))
+            # A text keeps the spaces before it, since its spans count them.
+            examples.append(Example(words if isinstance(words, str) else " ".join(map(str, words)), tags, place))
     return examples
 
 
-def _first_list(record: Any, names: Iterable[str]) -> list[Any] | None:
+def _first_of(record: Any, names: Iterable[str], kind: Any) -> Any:
     if not isinstance(record, Mapping):
         return None
-    lists = {key.casefold(): value for key, value in record.items() if isinstance(value, list)}
-    return next((lists[name.casefold()] for name in names if name.casefold() in lists), None)
+    fitting = {key.casefold(): value for key, value in record.items() if isinstance(value, kind)}
+    return next((fitting[name.casefold()] for name in names if name.casefold() in fitting), None)
 
 
 def _conll_sentences(path: Path) -> Iterator[Example]:
