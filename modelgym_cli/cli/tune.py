@@ -11,6 +11,7 @@ from rich.console import RenderableType
 from modelgym_cli.cli import views
 from modelgym_cli.cli.options import (
     BudgetOptions,
+    GateOptions,
     IoOptions,
     ReadingOptions,
     Report,
@@ -55,6 +56,10 @@ def tune(
     revision: Annotated[str | None, option(_EXPORT, "--revision", metavar="REF", help="As for export.")] = None,
     trust_remote_code: Annotated[bool, option(_EXPORT, "--trust-remote-code", help="As for export.")] = False,
     budget: BudgetOptions,
+    gate: GateOptions,
+    eval_data: Annotated[
+        Path | None, option("Labelled data", "--eval-data", metavar="PATH", help="As for eval.", default="--data")
+    ] = None,
     reading: ReadingOptions,
     io: IoOptions,
     shapes: ShapeOptions,
@@ -83,6 +88,10 @@ def tune(
             min_cosine=budget.min_cosine,
             min_agreement=budget.min_agreement,
             ignore_output=budget.ignore_output,
+            max_drop=gate.max_drop,
+            eval_data=eval_data,
+            metric=gate.metric,
+            label_column=gate.label_column,
             shapes=shapes,
             uint8_images=io.uint8_images,
             io_dtype=io.io_dtype,
@@ -100,7 +109,7 @@ def tune(
 
 
 def _render(result: "TuneResult") -> Iterator[RenderableType]:
-    scope = f"{result.budget}, on {views.counted(result.checked_samples, 'sample')}"
+    scope = f"{result.limits}, on {views.counted(result.checked_samples, 'sample')}"
     if result.winner:
         yield views.headline("Tuned", f"{result.engine} ({result.winner.name}; {scope})")
     else:
@@ -126,6 +135,8 @@ def _table(result: "TuneResult") -> RenderableType:
             cells["Cosine"] = views.number(candidate.cosine, ".6f")
         if result.budget.min_agreement:
             cells["Agreement"] = views.number(candidate.agreement, ".1%")
+        if result.metric:
+            cells[f"Drop from {result.source_score:.4f}"] = views.number(candidate.drop, "z.4f")
         cells["Size"] = "-" if candidate.bytes is None else views.size_text(candidate.bytes)
         cells["Outcome"] = f"{candidate.status}: {candidate.reason}" if candidate.reason else str(candidate.status)
         return cells

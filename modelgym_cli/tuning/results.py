@@ -50,6 +50,10 @@ class Candidate:
     """Whether its engine was there from an earlier run."""
     cosine: float | None = None
     """The worst sample's cosine similarity."""
+    score: float | None = None
+    """Its score on the labelled data."""
+    drop: float | None = None
+    """By how much that is worse than the source's."""
 
     def lose(self, status: CandidateStatus, reason: str) -> None:
         """Take the candidate out of the search.
@@ -91,6 +95,18 @@ class TuneResult:
     """The number of rows in the batches that were timed."""
     notes: tuple[str, ...] = ()
     """What else the user should know about the search."""
+    max_drop: float | None = None
+    """The limit on the drop of the metric on labelled data, if one was set."""
+    metric: str | None = None
+    """That metric, such as 'accuracy' or 'nDCG@10'."""
+    source_score: float | None = None
+    """The source's score by it."""
+
+    @property
+    def limits(self) -> str:
+        """The budget and the limit on the drop, in words."""
+        gate = "" if self.max_drop is None else f"a drop in {self.metric} of up to {self.max_drop:g}"
+        return " and ".join(filter(None, [str(self.budget), gate]))
 
     @property
     def winner(self) -> Candidate | None:
@@ -99,7 +115,9 @@ class TuneResult:
 
     @property
     def nearest(self) -> Candidate | None:
-        """The candidate with the least error, or the best agreement if that is the only limit."""
+        """The candidate with the least drop, else the least error, or the best agreement if that is the only limit."""
+        if scored := [each for each in self.candidates if each.drop is not None]:
+            return min(scored, key=lambda each: each.drop or 0)
         measured = [each for each in self.candidates if each.error is not None]
         if self.budget.max_error is None:
             return min(measured, key=lambda each: (-(each.agreement or 0), each.error), default=None)

@@ -18,6 +18,7 @@ from modelgym_cli.settings.budget import Budget
 from modelgym_cli.settings.build import BuildSpec
 from modelgym_cli.settings.data import DataOptions, DataSource, data_files
 from modelgym_cli.settings.export import ExportSettings
+from modelgym_cli.settings.gate import Gate
 from modelgym_cli.settings.io import IoSettings
 from modelgym_cli.settings.precision import PrecisionSettings
 from modelgym_cli.settings.shapes import ShapeSettings
@@ -25,6 +26,7 @@ from modelgym_cli.tensors.profiles import resolve_profiles
 from modelgym_cli.trt.cuda import describe_gpu
 from modelgym_cli.trt.sdk import load_sdk
 from modelgym_cli.tuning.exporting import export_once
+from modelgym_cli.tuning.labelled import LabelledCheck
 from modelgym_cli.tuning.pins import choose_pins
 from modelgym_cli.tuning.report import write_tune_report
 from modelgym_cli.tuning.results import DEFAULT_MAX_ERROR, TuneResult
@@ -57,6 +59,10 @@ def tune(
     ignore_output: Sequence[str] = (),
     uint8_images: bool = False,
     io_dtype: str | None = None,
+    max_drop: float | None = None,
+    eval_data: StrPath | None = None,
+    metric: str | None = None,
+    label_column: str | None = None,
 ) -> TuneResult:
     """Find the fastest engine within an accuracy budget, and write it with its manifest.
 
@@ -85,19 +91,25 @@ def tune(
         ignore_output: Globs over the names of outputs that are not to be judged.
         uint8_images: Let the engine take uint8 NHWC images in RGB, and normalize them itself.
         io_dtype: 'fp16' gives the engine's float inputs and outputs that type.
+        max_drop: How much of the task's metric on labelled data may be lost, as for `evaluate`.
+        eval_data: The labelled data. The default is `data`.
+        metric: The metric, as for `evaluate`.
+        label_column: The column, key or array that holds the labels.
     """
     _check_limits(samples, time_limit, trial_timeout)
     deadline = deadline_after(time_limit)
-    if max_error is None and min_agreement is None and min_cosine is None:
+    if max_error is None and min_agreement is None and min_cosine is None and max_drop is None:
         max_error = DEFAULT_MAX_ERROR
     budget = Budget(max_error, min_agreement, min_cosine, ignore_output)
     export_settings = export_settings or ExportSettings()
     paths = _choose_paths(model, output, work_dir)
     _check_export_arguments(paths, export_settings, export_flags)
-    _check_files(paths, data, report)
+    _check_files(paths, data, eval_data, report)
+    data_options = data_options or DataOptions()
+    gate = Gate(max_drop=max_drop, metric=metric, label_column=label_column)
+    labelled = LabelledCheck.asked_for(gate, eval_data, data, data_options)
     installed = load_sdk(sdk)
     machine = f"{describe_gpu(device)}, {installed}"
-    data_options = data_options or DataOptions()
     # Trials are given arrays. Their builds need only the processor to copy, and how to normalize uint8 images.
     for_builds = replace(data_options, column=None) if uint8_images else DataOptions(processor=data_options.processor)
     base = BuildSpec(
@@ -133,7 +145,12 @@ def tune(
             schedule=schedule,
             builds_at_once=builds_at_once(installed, source.files),
             tries_fitted_gelu=not installed.capabilities.fitted_gelu and may_have_gelu(source.model),
+            labelled=labelled,
         )
+        if labelled and not eval_data:
+            search.notes.append(
+                f"The scored samples include the {workload.calibration_samples} that calibrate. See --eval-data."
+            )
         # A packed engine has a ladder of its own.
         pins = [] if base.shapes.pack else choose_pins(source.signature, profile, workload.checked)
         winner = search.run(workload, pins)
@@ -153,6 +170,9 @@ def tune(
         checked_samples=workload.checked_samples,
         batch=workload.batch,
         notes=tuple(search.notes),
+        max_drop=max_drop,
+        metric=search.source_score.get("metric"),
+        source_score=search.source_score.get("score"),
     )
     if report:
         write_tune_report(Path(report), result, machine)
@@ -204,10 +224,10 @@ def _check_export_arguments(paths: _Paths, settings: ExportSettings, flags: Sequ
         raise InputError(f"{given[0]} is for exporting, and {paths.onnx} is an ONNX file already.", "Drop it.")
 
 
-def _check_files(paths: _Paths, data: DataSource | None, report: StrPath | None) -> None:
+def _check_files(paths: _Paths, data: DataSource | None, eval_data: StrPath | None, report: StrPath | None) -> None:
     """Fail now, and not after the search, if an input is missing or an output cannot be written."""
     sample_files = data_files(data)
-    inputs = list(sample_files)
+    inputs = sample_files + data_files(eval_data)
     outputs = [paths.engine, manifest_path(paths.engine)]
     if paths.needs_export:
         outputs.append(paths.onnx)

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
+from typing import Any
 
 from modelgym_cli.jobs.job import Job, Outcome
 from modelgym_cli.jobs.runner import OUT_OF_TIME
@@ -12,6 +13,7 @@ from modelgym_cli.settings.build import BuildSpec
 from modelgym_cli.tuning import candidates
 from modelgym_cli.tuning.accuracy import Accuracy
 from modelgym_cli.tuning.candidates import FP16, FP16_MEASURED, FP32, Pin
+from modelgym_cli.tuning.labelled import LabelledCheck, drop_between
 from modelgym_cli.tuning.results import Candidate, CandidateStatus
 from modelgym_cli.tuning.schedule import Schedule
 from modelgym_cli.tuning.workload import Workload, save_feeds
@@ -53,6 +55,9 @@ class Search:
     builds_at_once: int
     tries_fitted_gelu: bool = False
     """Whether the model has a GELU that this SDK would not fit by default."""
+    labelled: LabelledCheck | None = None
+    source_score: Mapping[str, Any] = field(default_factory=dict)
+    """The result of the source's `score` step, if there is labelled data."""
     trials: dict[str, Trial] = field(default_factory=dict)
     """Every candidate so far, by name, in the order tried."""
     notes: list[str] = field(default_factory=list)
@@ -91,6 +96,11 @@ class Search:
         }
         job = Job(step="reference", arguments=arguments, makes=workspace.expected, is_retried=True)
         self.schedule.run_required("Running the model on the CPU", job, doing="running the model on the CPU")
+        if self.labelled:
+            job = self.labelled.job(self.model, self.base, None, workspace.stamp)
+            self.source_score = self.schedule.run_required("Scoring the model", job, doing="scoring the model").result
+            if self.source_score["at_chance"]:
+                self.notes.append(self.source_score["at_chance"])
 
     def _is_inaccurate(self, name: str) -> bool:
         return self.trials[name].candidate.status == CandidateStatus.INACCURATE
@@ -133,6 +143,8 @@ class Search:
             trial.candidate.resumed = built.is_resumed
         for trial, found in self._run_each("Checking", trials, self._check_job, at_once=at_once, share=_SHARE_OF_TIME):
             self._judge(trial, Accuracy(**found.result))
+        if self.labelled:
+            self._hold_to_gate(self.labelled, trials)
         for trial, timed in self._run_each("Timing", trials, self._time_job, at_once=1, share=1):
             trial.candidate.latency_ms = timed.result["latency_ms"]
             trial.candidate.throughput = timed.result["throughput"]
@@ -191,6 +203,18 @@ class Search:
         candidate.sample_errors = tuple(accuracy.sample_errors)
         if miss := self.budget.miss(accuracy.relative_l2, accuracy.agreement, accuracy.cosine):
             candidate.lose(CandidateStatus.INACCURATE, miss)
+
+    def _hold_to_gate(self, check: LabelledCheck, trials: Sequence[Trial]) -> None:
+        def job_for(trial: Trial) -> Job:
+            return check.job(self.model, self.base, self.workspace.engine_for(trial.spec), self.workspace.stamp)
+
+        at_once = self.builds_at_once
+        for trial, found in self._run_each("Scoring", trials, job_for, at_once=at_once, share=_SHARE_OF_TIME):
+            drop = drop_between(self.source_score, found.result)
+            trial.candidate.score = found.result["score"]
+            trial.candidate.drop = drop if math.isfinite(drop) else None
+            if miss := check.gate.miss(self.source_score["metric"], drop):
+                trial.candidate.lose(CandidateStatus.INACCURATE, miss)
 
     def _pending(self) -> list[Trial]:
         return [trial for trial in self.trials.values() if trial.is_pending]

@@ -26,6 +26,7 @@ from modelgym_cli.settings.build import BuildSpec
 from modelgym_cli.settings.data import DataOptions
 from modelgym_cli.settings.engine import EngineOptions
 from modelgym_cli.settings.export import ExportSettings
+from modelgym_cli.settings.gate import Gate
 
 if TYPE_CHECKING:
     from modelgym_cli.trt.runtime.engine import Engine
@@ -109,6 +110,29 @@ def check(
     return vars(accuracy)
 
 
+def score(
+    model: str,
+    data: str,
+    engine: str | None = None,
+    gate: Mapping[str, Any] | None = None,
+    spec: Mapping[str, Any] | None = None,
+    reading: Mapping[str, Any] | None = None,
+) -> dict[str, Any]:
+    """Score an engine, or with none the model, on labelled data. `spec` gives the shapes, the SDK and the GPU."""
+    from modelgym_cli.api.evaluate.alone import score_alone
+    from modelgym_cli.api.verify.request import VerifyRequest
+
+    built = BuildSpec.from_json(spec or {})
+    request = VerifyRequest(
+        model=Path(model),
+        engine=Path(engine) if engine else None,
+        data_options=DataOptions(**reading or {}),
+        shapes=built.shapes,
+        engine_options=built.engine_options,
+    )
+    return vars(score_alone(request, Path(data), Gate(**gate or {})))
+
+
 def time(engine: str, inputs: str, mask: str | None, loading: Mapping[str, Any]) -> dict[str, Any]:
     """Measure an engine's speed. With `mask`, each batch is split and padded as `Engine.run_ragged` would."""
     from modelgym_cli.formats.manifest import read_manifest
@@ -175,6 +199,7 @@ STEPS: dict[str, Step] = {
     "sensitivity": sensitivity,
     "build": build,
     "check": check,
+    "score": score,
     "time": time,
     "verify": verify,
     "command": command,

@@ -39,6 +39,8 @@ TESTS = [
     "tests/api/test_packed_build.py::test_a_packed_engine_passes_verify",
     "tests/api/verify/test_advice.py::test_a_stale_engine_that_fails_is_to_be_built_again",
     "tests/api/pipeline/test_pipeline.py::test_an_engine_that_was_copied_alone",
+    "tests/api/evaluate/test_gate.py::test_an_engine_passes_in_fp16_and_fails_with_a_bad_table",
+    "tests/api/evaluate/test_gate.py::test_the_source_is_cut_where_the_engine_is",
     "tests/api/bench/test_backends.py",
     "tests/api/inspect/test_engines.py",
 ]
@@ -65,6 +67,7 @@ def test_release(tmp_path, requirement):
     if major == "11":
         selection += ["tests/tuning/test_tune.py", "tests/tuning/test_packed.py"]
         selection.append("tests/api/test_engine_io.py::test_tune_keeps_the_flags")
+        selection.append("tests/tuning/test_labelled.py::test_a_candidate_that_loses_accuracy_does_not_win")
     result = subprocess.run(
         [sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", *selection],
         cwd=ROOT,

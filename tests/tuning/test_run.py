@@ -18,6 +18,9 @@ from tests.support import graphs
         ("--data gone.txt", "gone.txt does not exist"),
         ("--task ner", "--task=ner is for exporting"),
         ("--trust-remote-code", "--trust-remote-code is for exporting"),
+        ("--max-drop 0.01", "needs labelled data"),
+        ("--max-drop 0.01 --eval-data gone.csv", "gone.csv does not exist"),
+        ("--metric f1", "no effect without --max-drop"),
         ("-o m.onnx", "is also an input"),
     ],
 )
