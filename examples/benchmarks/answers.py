@@ -60,7 +60,10 @@ def build_engines(onnx: Path, work: Path, seq_len: int) -> dict[str, Path]:
     """Build the engines side by side, except those that are there already."""
     engines = {route: work / f"{onnx.stem}-{route}-{seq_len}.engine" for route in BUILD_FLAGS}
     builds = [
-        subprocess.Popen([*MGYM, "build", onnx, "-o", engine, f"--seq-len={seq_len}", "-q", *BUILD_FLAGS[route]])
+        subprocess.Popen(
+            [*MGYM, "build", onnx, "-o", engine, f"--seq-len={seq_len}", "-q", *BUILD_FLAGS[route]],
+            stdout=subprocess.DEVNULL,
+        )
         for route, engine in engines.items()
         if not engine.exists()
     ]

@@ -2,8 +2,8 @@
 
 import logging
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from modelgym_cli.data.processor import Processor
@@ -47,8 +47,6 @@ class TaskSetup:
     signature: Signature
     processor: Processor
     options: AnswerOptions
-    metadata: Mapping[str, Any] = field(default_factory=dict)
-    """What another exporter, such as Ultralytics, wrote into the model's file."""
 
     def config(self, without_it: str) -> dict[str, Any]:
         """Return the model's config.json. If there is none, warn of what follows `without_it`."""

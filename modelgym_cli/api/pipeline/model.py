@@ -2,9 +2,8 @@
 
 from collections.abc import Mapping
 from contextlib import ExitStack
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 from modelgym_cli.cpu.session import TunedSession
 from modelgym_cli.data.pixels.foreign import ultralytics_files
@@ -33,8 +32,6 @@ class LoadedModel:
     processor: Processor
     recorded_task: str | None = None
     """The task that the model was exported for."""
-    metadata: Mapping[str, Any] = field(default_factory=dict)
-    """What another exporter, such as Ultralytics, wrote into the file."""
 
     def ranges(self) -> Mapping[str, AxisRange]:
         """Return the sizes of the dynamic axes: an engine's own, or those that a build would give them."""
@@ -61,7 +58,7 @@ def load_model(
     if not isinstance(given, Path):
         signature = Signature(given.inputs, given.outputs)
         model = LoadedModel(runner=given, signature=signature, processor=Processor.locate(processor, None, None))
-    elif is_onnx(given):
+    elif is_onnx(given) or given.suffix.lower() == ".onnx":
         onnx_file = Source.open(given)
         model = _described_by(onnx_file, TunedSession(given, onnx_file.signature, options.device), processor)
     else:
@@ -76,7 +73,6 @@ def _described_by(source: Source, runner: Runner, processor: str | None) -> Load
         signature=replace(source.signature, inputs=runner.inputs, outputs=runner.outputs),
         processor=source.processor(DataOptions(processor=processor)),
         recorded_task=recorded.task if recorded else None,
-        metadata=dict(source.model.metadata_props),
     )
 
 
@@ -95,5 +91,4 @@ def _load_engine(
         signature=Signature(engine.inputs, engine.outputs),
         processor=replace(Processor.locate(processor, path, None), embedded=ultralytics_files(engine.prefix or {})),
         recorded_task=manifest.task if manifest else None,
-        metadata=engine.prefix or {},
     )

@@ -106,11 +106,11 @@ class Pipeline:
                 cleanup,
             )
             self.task = asked or detect_task(loaded.recorded_task, loaded.signature, loaded.processor)
+            if self.task is TaskName.RAW and not (asked or loaded.recorded_task):
+                _log.info("Nothing says what the model is for, so it gives raw outputs. --task gives answers.")
             options.check_used_by(self.task)
             self._task = TASKS[self.task](
-                TaskSetup(
-                    signature=loaded.signature, processor=loaded.processor, options=options, metadata=loaded.metadata
-                )
+                TaskSetup(signature=loaded.signature, processor=loaded.processor, options=options)
             )
             self.inputs = loaded.signature.inputs
             self.labels = self._task.labels
@@ -195,10 +195,15 @@ class Pipeline:
             )
 
     def _run(self, feeder: Feeder, window: Window) -> Results:
-        runs = [(part.positions, feeder.run(part)) for part in window.parts]
-        return Results(
-            task=self._task, size=window.size, runs=runs, problems=window.problems, truncated=window.truncated
-        )
+        runs, problems = [], window.problems
+        try:
+            runs = [(part.positions, feeder.run(part)) for part in window.parts]
+        except InputError as error:
+            # A sample that ran alone is to blame, as a recording is that is too short for the model.
+            if window.size > 1:
+                raise
+            problems = {0: InputError(error.message, error.hint)}
+        return Results(task=self._task, size=window.size, runs=runs, problems=problems, truncated=window.truncated)
 
     def _feeder(self, kind: Kind) -> Feeder:
         if kind not in self._feeders:
@@ -206,6 +211,12 @@ class Pipeline:
         return self._feeders[kind]
 
     def _new_feeder(self, kind: Kind) -> Feeder:
+        media = (Kind.TEXT, Kind.IMAGES, Kind.AUDIO)
+        if kind in media and self._kind in media and kind is not self._kind:
+            raise InputError(
+                f"The samples are {kind}, and this model takes {self._kind}.",
+                f"Give it {self._kind}, or its inputs as a .npz file.",
+            )
         if kind is Kind.TEXT:
             return TextFeeder(self._model, self.task, batch_size=self._batch_size, max_tokens=self._max_tokens)
         if kind is Kind.IMAGES:
@@ -213,8 +224,6 @@ class Pipeline:
                 self._model, self._data_options, self._batch_size, self._cleanup, letterbox=self._task.letterboxes
             )
         if kind is Kind.AUDIO:
-            if self._kind in (Kind.TEXT, Kind.IMAGES):
-                raise InputError(f"The samples are audio, and this model takes {self._kind}.", "Give it those.")
             return RecordingFeeder(self._model, joins_pieces=self.task is TaskName.CTC)
         return ArrayFeeder(self._model, self._batch_size)
 

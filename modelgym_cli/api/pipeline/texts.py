@@ -23,14 +23,16 @@ from modelgym_cli.tensors.padding import without_padding
 from modelgym_cli.tensors.signature import AxisLimit, TensorSpec
 from modelgym_cli.trt.runtime.ragged_shapes import PartShape, PartShapes
 
-_LARGEST_WINDOW = 4096
+_ENGINE_WINDOW = 4096
+# ONNX Runtime takes so long over a text that more of them waiting would only take memory.
+_CPU_WINDOW = 256
 # A window is smaller where its outputs could hold more values than this, as a vector for each token does.
 _VALUES_IN_A_WINDOW = 2**24
 # What an output axis of unknown size is taken to hold, for that estimate.
 _UNKNOWN_AXIS = 1024
 # ONNX Runtime gains no speed from larger runs, and keeps the memory of its largest for good.
 _USUAL_ROWS = 32
-_TOKENS_IN_A_RUN = 2048
+_TOKENS_IN_A_RUN = 1024
 
 
 class TextFeeder(Feeder):
@@ -60,7 +62,8 @@ class TextFeeder(Feeder):
             bounds = [profile[self._ids.name] for profile in model.runner.profiles]
             self._shapes = PartShapes(_within_rows(bounds, batch_size))
         values = sum(self._values_in_a_row(spec) for spec in model.signature.outputs)
-        self.window_size = max(rows.min, min(_LARGEST_WINDOW, _VALUES_IN_A_WINDOW // values))
+        largest = _ENGINE_WINDOW if model.runner.profiles else max(_CPU_WINDOW, rows.max)
+        self.window_size = max(rows.min, min(largest, _VALUES_IN_A_WINDOW // values))
 
     def prepare(self, samples: Sequence[Any]) -> Window:
         positions, texts, problems = self._checked(samples)

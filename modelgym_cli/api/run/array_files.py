@@ -1,8 +1,10 @@
 """Writes .npy and .npz files whose number of rows is not known until the end."""
 
 import math
+import os
 import shutil
 import struct
+import sys
 import tempfile
 import zipfile
 from contextlib import ExitStack
@@ -36,6 +38,9 @@ class _GrowingArray:
         self._dtype = array.dtype
         self._blocks.append((len(array), array.shape[1:]))
         self.file.write(array.data)
+        if sys.platform == "linux":
+            # This starts the writing to disk, which the final sync would wait for, and frees pages for the next rows.
+            os.posix_fadvise(self.file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
     def add_missing(self, rows: int) -> None:
         self._blocks.append((rows, None))

@@ -14,6 +14,7 @@ from modelgym_cli.data.tool_files import read_polygraphy
 from modelgym_cli.errors import InputError
 from modelgym_cli.files.stdin import STDIN
 from modelgym_cli.settings.shapes import AxisRange
+from modelgym_cli.settings.tasks import TaskName
 from modelgym_cli.tensors.batching import batch_range
 from modelgym_cli.tensors.feeds import Feed, conform
 from modelgym_cli.tensors.signature import TensorSpec
@@ -45,7 +46,10 @@ class Inputs:
         """Return the samples as the pipeline takes them. A row that cannot be read is its `InputError`."""
         if self.names:
             return iter(self.names)
-        return self._texts() if self.kind is Kind.TEXT else self._arrays(pipeline.inputs)
+        if self.kind is Kind.TEXT:
+            # An entity's span must count the characters of the text as the file has it.
+            return self._texts(keep_indent=pipeline.task is TaskName.TOKEN_CLASSIFICATION)
+        return self._arrays(pipeline.inputs)
 
     def estimate_count(self) -> int | None:
         """Return about how many samples there are, where that is cheap to find out."""
@@ -63,10 +67,13 @@ class Inputs:
         place = files[0] if self.names else f"{self.label}, sample {index}"
         return InputError(f"{place}: {problem.message}", problem.hint)
 
-    def _texts(self) -> Iterator[Any]:
+    def _texts(self, keep_indent: bool) -> Iterator[Any]:
         for file in self.files:
-            for texts, _, _, problem in read_rows(file, self._column, on_blank=self._count_blank_line):
-                yield problem or (texts[0] if len(texts) == 1 else texts)
+            for texts, _, _, problem, indent in read_rows(file, self._column, on_blank=self._count_blank_line):
+                if problem or len(texts) > 1:
+                    yield problem or texts
+                else:
+                    yield " " * indent + texts[0] if keep_indent else texts[0]
 
     def _count_blank_line(self) -> None:
         self.blank_lines += 1

@@ -80,7 +80,9 @@ def run(
     if isinstance(model, Pipeline) and options:
         raise InputError(f"{next(iter(options))} cannot change a Pipeline that is open.", "Give it to Pipeline().")
     if output != STDOUT:
-        check_outputs([output], inputs.files if isinstance(model, Pipeline) else [Path(model), *inputs.files])
+        # Images and recordings, of which there may be millions, cannot have an output's suffix.
+        sources = [] if inputs.names else inputs.files
+        check_outputs([output], sources if isinstance(model, Pipeline) else [Path(model), *sources])
     with ExitStack() as cleanup:
         pipeline = model if isinstance(model, Pipeline) else cleanup.enter_context(Pipeline(model, **options))
         windows = cleanup.enter_context(closing(pipeline.results(inputs.samples(pipeline), inputs.kind)))

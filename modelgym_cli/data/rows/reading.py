@@ -105,7 +105,8 @@ def _line_rows(lines: Iterable[str], name: str, column: str | None, label_column
         raise InputError(f"{name} is plain lines, which have no labels.", "Give a .csv, .tsv, .jsonl or .parquet file.")
     if column is not None:
         _log.warning("--column has no effect on %s, where each line is one text. A table ends in .csv or .tsv.", name)
-    return (Row((text,), number) for number, text in enumerate(map(str.strip, lines), start=1) if text)
+    numbered = enumerate(lines, start=1)
+    return (Row((text,), number, None, None, line.find(text[0])) for number, line in numbered if (text := line.strip()))
 
 
 _READERS: dict[str, Callable[..., Iterator[Row]]] = {

@@ -27,6 +27,8 @@ class Row(NamedTuple):
     """As the file holds it: a string in a table, and any value in JSON or Parquet. None if it is absent or blank."""
     problem: InputError | None = None
     """Why this row cannot be used. The rows after it still can."""
+    indent: int = 0
+    """How many characters were stripped from the start of the first text."""
 
 
 def row_of(values: Sequence[Any], label: object, place: str, line: int) -> Row:
@@ -40,7 +42,7 @@ def row_of(values: Sequence[Any], label: object, place: str, line: int) -> Row:
         return bad_row(place, line, "holds half of a character, such as an emoji cut in two", "Remove that half.")
     if not any(texts):
         return Row((), line, None, BlankTextError(f"{place} {line}, has a blank text.", "Fill it in, or remove it."))
-    return Row(texts, line, label)
+    return Row(texts, line, label, None, values[0].find(texts[0][:1]) if values[0] else 0)
 
 
 def bad_row(place: str, line: int, fault: str, hint: str) -> Row:

@@ -84,7 +84,7 @@ def test_a_stream_reads_a_bounded_way_ahead_on_the_callers_thread():
         stream = embed.stream(endless)
         assert len(list(itertools.islice(stream, 10_000))) == 10_000
         stream.close()
-    assert len(readers) < 10_000 + 5 * 4096
+    assert len(readers) < 10_000 + 5 * 256
     assert set(readers) == {threading.get_ident()}
     assert not [thread for thread in threading.enumerate() if thread.name.startswith("mgym")]
     with pytest.raises(InputError, match="closed"):

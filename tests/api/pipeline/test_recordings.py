@@ -56,6 +56,11 @@ def test_integers_are_not_taken_for_a_waveform():
         Pipeline(speller())([np.zeros(FRAME, np.int16)])
 
 
+def test_a_recording_that_the_model_cannot_run_is_named():
+    with pytest.raises(InputError, match="Sample 1: ONNX Runtime cannot run"):
+        Pipeline(speller())([spoken("A"), np.zeros(7)])
+
+
 def test_a_folder(mgym, tmp_path):
     (tmp_path / "speech").mkdir()
     soundfile.write("speech/a.wav", spoken("CAB"), 16_000)

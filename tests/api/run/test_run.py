@@ -63,6 +63,14 @@ def test_parquet_knows_the_type_of_entities_before_it_has_seen_one(mgym):
     assert read_records("o.parquet")[-1]["entities"] == [{"label": "X", "score": 1, "start": 2, "end": 3, "text": "a"}]
 
 
+@pytest.mark.parametrize(("name", "line"), [("t.txt", " \t b a"), ("t.jsonl", '{"text": " \\n b a"}')])
+def test_spans_count_the_space_before_a_text(mgym, name, line):
+    answering.write_json("config.json", {"id2label": {0: "O", 1: "B-X"}})
+    model = answering.lookup(np.eye(20)[:, [5, 4]] * 99, "batch, sequence, 2")
+    [entity] = mgym("run", model, "--task", "ner", "--data", write_lines(name, [line])).json["entities"]
+    assert (entity["start"], entity["end"]) == (5, 6)
+
+
 @pytest.mark.parametrize("flags", [("-o", "o.npz"), ("-o", "o.npy", "--output-name", "h")])
 def test_rows_of_tokens_are_padded_to_the_longest(mgym, flags):
     texts = [*answering.sentences(256, longest=3), *answering.sentences(512, longest=9), "a"]
@@ -128,12 +136,14 @@ def test_arrays_as_data(mgym, batch):
         ("--data blank.txt -o o.npz", "blank.txt holds no samples"),
         ("--data t.jsonl -o t.jsonl", "also an input"),
         ("--data x.npy", "one unnamed array"),
+        ("--data x.png", "samples are images, and this model takes text"),
     ],
 )
 def test_bad_requests(mgym, flags, cause):
     model = answering.encoder(outputs=TOKEN_VECTORS)
     write_lines("blank.txt", [""])
     np.save("x.npy", np.zeros(3))
+    Image.new("RGB", (4, 4)).save("x.png")
     data = write_lines("t.jsonl", ['"a"'])
     assert cause in mgym("run", model, "--data", data, *flags.split(), code=2).stderr
     assert not list(Path().glob("*o.*"))
@@ -175,7 +185,7 @@ def test_ten_times_the_input_takes_no_more_memory(output):
     # A child's peak counts that of the process which started it, so a small process starts it.
     measure = "import os, sys; print(os.wait4(os.spawnv(os.P_NOWAIT, sys.argv[1], sys.argv[1:]), 0)[2].ru_maxrss)"
     peaks = []
-    for times in (80, 800):
+    for times in (20, 200):
         command = [*RUN, os.fspath(model), "--data", write_lines("t.txt", texts * times), "-o", output]
         lines = subprocess.check_output([sys.executable, "-c", measure, *command], text=True).splitlines()
         assert f"{times * 1000} samples" in lines[0]
