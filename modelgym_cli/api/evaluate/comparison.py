@@ -45,7 +45,7 @@ def check_source(source: Scored, scorer: Scorer, metric: Metric, seed: int) -> s
         raise InputError(f"The source model itself {where}.", "Check the samples and the export, with mgym run.")
     if not math.isfinite(source.score):
         raise InputError(
-            f"The source's {metric.description} is not a number, so there is nothing to compare with.",
+            f"For the source, {metric.description} is not a number, so there is nothing to compare with.",
             "That happens when the labels are all empty or all the same, or the answers are. Check the data.",
         )
     chance = chance_level(metric, scorer.labels, source.answers, seed)

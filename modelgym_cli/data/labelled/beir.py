@@ -16,7 +16,8 @@ _log = logging.getLogger(__name__)
 
 _CORPUS = "corpus.jsonl"
 _SPLITS = ("test", "dev", "validation", "train")
-_JUDGEMENT_FORM = "Each line needs a query's id, a document's id and a relevance, with tabs between."
+_HEADINGS = (("queryid", "qid", "query"), ("corpusid", "docid", "docno", "pid"), ("score", "relevance", "rel", "label"))
+_JUDGEMENT_FORM = "It needs the columns query-id, corpus-id and score, with tabs between."
 
 
 def find_judgements(path: Path) -> Path | None:
@@ -77,17 +78,34 @@ def _read_texts(path: Path) -> dict[str, str]:
 
 
 def _read_judgements(path: Path) -> dict[str, dict[str, float]]:
+    rows = [(place, _cells(line)) for place, line in _lines(path)]
+    header = next((index for index, (_, cells) in enumerate(rows) if _columns(cells)), None)
+    # With no header, these are BEIR's order and also TREC's, which has a column of zeros after the query.
+    columns = (0, -2, -1) if header is None else _columns(rows[header][1])
     judgements: dict[str, dict[str, float]] = defaultdict(dict)
-    for place, line in _lines(path):
-        cells = [cell.strip(' "') for cell in re.split("\t" if "\t" in line else r"[,;|\s]+", line)]
-        relevance = _number(cells[-1])
-        # TREC's files have a fourth column, of zeros, after the query.
-        if relevance is not None and len(cells) in (3, 4):
-            judgements[cells[0]][cells[-2]] = relevance
-        elif judgements and cells[-1].casefold() != "score":
-            # Above the first judgement, such a line is the header or a title.
+    # What is above a header is a title, and files that were joined together repeat it.
+    for place, cells in rows[header:]:
+        if _columns(cells):
+            continue
+        is_whole = len(cells) in (3, 4) if header is None else len(cells) > max(columns)
+        query, document, grade = (cells[index] if is_whole else "" for index in columns)
+        relevance = _number(grade)
+        if relevance is None or not query or not document:
             raise InputError(f"{place} is not a judgement.", _JUDGEMENT_FORM)
+        judgements[query][document] = relevance
     return judgements
+
+
+def _cells(line: str) -> list[str]:
+    delimiter = next((each for each in "\t;,|" if each in line), None)
+    return [cell.strip(' "') for cell in line.split(delimiter)]
+
+
+def _columns(cells: list[str]) -> tuple[int, ...]:
+    """Return the indices of the query, the document and the relevance if this line is a header, and else none."""
+    names = [re.sub(r"[\W_]", "", cell.casefold()) for cell in cells]
+    found = [[index for index, name in enumerate(names) if name in usual] for usual in _HEADINGS]
+    return tuple(indices[0] for indices in found) if all(found) else ()
 
 
 def _number(text: str) -> float | None:

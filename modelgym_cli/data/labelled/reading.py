@@ -102,6 +102,8 @@ def _rows(
         if row.problem:
             raise row.problem
         place = f"{path}, {unit} {row.line}"
+        if not all(row.texts):
+            raise InputError(f"{place} has only one text of a pair.", "Fill in the other, or remove the row.")
         if has_texts:
             yield Example(row.texts[0] if len(row.texts) == 1 else row.texts, row.label, place)
         else:
