@@ -281,6 +281,21 @@ def test_an_engine_takes_pixels(mgym, classifier):
     assert "put its manifest beside it" in mgym("verify", classifier, code=2).stderr
 
 
+@pytest.mark.parametrize("flags", [["--no-engine"], pytest.param([], marks=pytest.mark.gpu)], ids=["graph", "engine"])
+def test_eval_scores_images_and_the_sources_arrays(mgym, classifier, flags):
+    Path("config.json").write_text(json.dumps({"id2label": {number: f"c{number}" for number in range(10)}}))
+    mgym("build", classifier, *BOTH, "--max-batch=2")
+    labels = CpuModel.exact(Source.open(classifier).model).run({"image": normalized(pixels())})["logits"].argmax(1)
+    np.savez("floats.npz", image=normalized(pixels()), label=labels)
+    for number, (image, label) in enumerate(zip(pixels(), labels, strict=True)):
+        Path(f"images/c{label}").mkdir(parents=True, exist_ok=True)
+        Image.fromarray(image).save(f"images/c{label}/{number}.png")
+    for data in ("images", "floats.npz"):
+        words = ("eval", classifier, "m.engine", *flags, "--task=image-classification", f"--data={data}", "--json")
+        result = mgym(*words).json
+        assert (result["source"], result["candidate"]) == (1, 1)
+
+
 @pytest.mark.gpu
 def test_an_engine_with_another_mean_than_its_manifest_fails(mgym, classifier, monkeypatch):
     def swapping_channels(model, io):

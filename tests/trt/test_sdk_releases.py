@@ -34,6 +34,7 @@ TESTS = [
     "tests/graph/speed/test_tanh_forms.py::test_a_transformer_with_it_passes_verify",
     "tests/settings/test_builder.py",
     "tests/api/test_engine_io.py::test_an_engine_takes_pixels",
+    "tests/api/test_engine_io.py::test_eval_scores_images_and_the_sources_arrays[engine]",
     "tests/api/test_engine_io.py::test_an_engine_with_another_mean_than_its_manifest_fails",
     "tests/api/test_engine_io.py::test_only_an_engine_built_for_fp16_rounds_its_inputs",
     "tests/api/test_packed_build.py::test_a_packed_engine_passes_verify",

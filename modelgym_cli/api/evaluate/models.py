@@ -53,10 +53,10 @@ def open_candidate(request: VerifyRequest, source: Source, cleanup: ExitStack) -
     notes = []
     if manifest and manifest.source["sha256"] != sha256_of(source.files):
         notes.append(f"The engine is stale: it was not built from {source.files[0]} as that file is now.")
-    built_for = manifest.profiles if manifest else runner.profiles
+    built_for = manifest.source_profiles if manifest else runner.profiles
     is_limited = built_for or request.shapes != ShapeSettings()
     return Candidate(
-        runner=runner,
+        runner=AsSource(runner, io, source.signature) if io.image else runner,
         name=under_test.description,
         profile=resolve_within(source.signature, request.shapes, built_for)[0] if is_limited else None,
         is_engine=under_test.is_engine,
@@ -66,7 +66,7 @@ def open_candidate(request: VerifyRequest, source: Source, cleanup: ExitStack) -
 
 def _rewritten_graph(request: VerifyRequest, source: Source) -> Candidate:
     manifest = manifest_for_no_engine(request.engine)
-    profile = resolve_within(source.signature, request.shapes, manifest.profiles if manifest else ())[0]
+    profile = resolve_within(source.signature, request.shapes, manifest.source_profiles if manifest else ())[0]
     expectation = expectation_for(request, source, None, manifest, profile)
     assert expectation.simulation is not None
     name = f"the {expectation.precision} graph on the CPU"
