@@ -106,7 +106,11 @@ class ImageReader:
         self._ranges = [_axis_range(self._spec, axis, ranges) for axis in self._size_axes]
         self._settings = _settings_for(self._spec, options, processor, letterbox)
         self._has_warned = False
-        if self._spec.is_float and len(self._settings.normalization.scale) > self._channels:
+        normalization = self._settings.normalization
+        self._scale = np.array(normalization.scale, np.float32)
+        self._offset = np.array(normalization.offset, np.float32)
+        self._channel_order = slice(None, None, -1 if normalization.is_bgr else 1)
+        if self._spec.is_float and len(self._scale) > self._channels:
             raise InputError(
                 "The mean and std have 3 values for a model with 1 channel.", "Give --mean and --std one value."
             )
@@ -149,21 +153,17 @@ class ImageReader:
         return feed
 
     def _write(self, image: PreparedImage, row: Array) -> None:
-        normalization = self._settings.normalization
-        scale, offset = np.array(normalization.scale, np.float32), np.array(normalization.offset, np.float32)
-        order = slice(None, None, -1 if normalization.is_bgr else 1)
-        padding: Any = 0
         if self._spec.is_float:
-            row[:] = image.pixels[..., order]
-            row *= scale
-            row += offset
+            row[:] = image.pixels[..., self._channel_order]
+            row *= self._scale
+            row += self._offset
         else:
             row[:] = image.pixels
-            # The graph normalizes, so the padding is the pixel value that comes nearest to zero.
-            padding = np.rint(-offset / scale).clip(0, 255)[order]
         if image.unpadded:
             width, height = image.unpadded
-            row[height:] = row[:, width:] = padding
+            # Where the graph normalizes, the padding is the pixel value that comes nearest to zero.
+            nearest = np.rint(-self._offset / self._scale).clip(0, 255)[self._channel_order]
+            row[height:] = row[:, width:] = 0 if self._spec.is_float else nearest
 
     def _plan(self, original: Size) -> tuple[Plan, Size | None]:
         """Return the steps for an image, and the processor's size if the model cannot take it."""

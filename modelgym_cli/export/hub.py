@@ -25,7 +25,7 @@ def jobs_for_checkpoint(request: ExportRequest) -> list[ExportJob]:
     checkpoint = Checkpoint(name=request.source, revision=request.revision, trust_remote_code=request.trust_remote_code)
     config = checkpoint.load(transformers.AutoConfig)
     task = tasks.task_for(config, asked_tasks, has_pooling=bool(sentence_modules(checkpoint)))
-    if task != tasks.task_for(config, asked_tasks, has_pooling=True):
+    if not asked_tasks and task.name in (FEATURES.name, "fill-mask") and hasattr(config, "vocab_size"):
         checkpoint.warn_if_unreachable(
             "modules.json",
             f"If it is a sentence encoder, this {task.name} export lacks its pooling: export it once online. "

@@ -55,7 +55,7 @@ def test_verify_and_bench_load_remote_code_only_when_trusted(mgym):
     Path("folder/mine.py").write_text(REMOTE_CODE)
     commands = [
         ("verify", "m.onnx", "--no-engine", "--against", "folder"),
-        ("bench", "m.onnx", "--compare", "torch", "--runs", 2),
+        ("bench", "m.onnx", "--backends", "torch", "--runs", 2),
     ]
     # Loading the code registers its classes, so the trusting runs get processes of their own.
     trusting = [sys.executable, "-m", "modelgym_cli"]

@@ -2,21 +2,19 @@
 
 import os
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
-from pathlib import Path
+from contextlib import ExitStack, closing
 from typing import Any
 
-from modelgym_cli.api.pipeline.feeder import Feeder, Part, Window, attempt, split_problems
+from modelgym_cli.api.pipeline.decoders import Decoders
+from modelgym_cli.api.pipeline.feeder import Feeder, Part, Window, split_problems
 from modelgym_cli.api.pipeline.model import LoadedModel
-from modelgym_cli.data.images import ImageReader, PreparedImage, same_size_batches
+from modelgym_cli.data.images import ImageReader, same_size_batches
 from modelgym_cli.errors import InputError
 from modelgym_cli.settings.data import DataOptions
-from modelgym_cli.tensors.batching import CPU_BATCH, chunks, fill_batch
+from modelgym_cli.tensors.batching import CPU_BATCH, fill_batch
 
 _SMALLEST_WINDOW = 32
-# Handing work to a thread holds the GIL, so a thread takes a few images at a time.
-_IMAGES_A_TURN = 4
+_MOST_CORES_FOR_THREADS = 4
 
 
 class ImageFeeder(Feeder):
@@ -33,21 +31,18 @@ class ImageFeeder(Feeder):
         if rows is None:
             raise InputError("The model's inputs share no batch axis, so images cannot fill them.", "Give a .npz file.")
         self._rows = rows
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-        self._pool = cleanup.enter_context(ThreadPoolExecutor(cores, thread_name_prefix="mgym-decode"))
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        use_processes = bool(model.runner.profiles) and cores > _MOST_CORES_FOR_THREADS
+        decoders = Decoders(self._reader.prepare, cores, use_processes=use_processes)
+        self._decoders = cleanup.enter_context(closing(decoders))
         # ONNX Runtime on a CPU is far slower than decoding, so images that waited for it would only take memory.
         self.window_size = rows.max * (max(1, _SMALLEST_WINDOW // rows.max) if model.runner.profiles else 1)
 
     def prepare(self, samples: Sequence[Any]) -> Window:
-        turns = self._pool.map(self._decode_each, chunks(samples, _IMAGES_A_TURN))
-        positions, images, problems = split_problems([image for turn in turns for image in turn])
+        positions, images, problems = split_problems(self._decoders.prepare(samples))
         parts = []
         for rows in same_size_batches(images, self._rows.max):
             group = [images[row] for row in rows]
             feed = fill_batch(self._reader.stack(group), self._rows)
             parts.append(Part(positions=positions[rows], feed=feed, samples=group))
         return Window(size=len(samples), parts=parts, problems=problems)
-
-    def _decode_each(self, samples: Sequence[Any]) -> list[PreparedImage | InputError]:
-        images = [Path(sample) if isinstance(sample, str) else sample for sample in samples]
-        return [attempt(self._reader.prepare, image) for image in images]
