@@ -92,12 +92,13 @@ def eval(
 def render_evaluation(result: "EvalResult") -> Iterator[RenderableType]:
     """Yield the verdict, the two scores side by side, and the first answers that changed."""
     scope = f"({result.candidate_name}; {views.counted(result.samples, 'sample')})"
+    verdict = "Scored" if result.max_drop is None else "Passed"
     if not result.passed:
         yield views.headline("FAILED", f"{scope}: {result.problem}.", "bold red")
     elif result.source_at_chance:
-        yield views.headline("The source scores at chance", scope, "bold yellow")
+        yield views.headline(f"{verdict}, but the source is not clearly above chance", scope, "bold yellow")
     else:
-        yield views.headline("Scored" if result.max_drop is None else "Passed", scope)
+        yield views.headline(verdict, scope)
     if not result.engine_ran:
         yield Text("No engine was run. This scored only the graph, on the CPU.", "yellow")
     yield ""

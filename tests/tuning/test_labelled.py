@@ -22,7 +22,7 @@ def test_the_score_step_scores_one_model():
     assert drop_between(before | {"lower_is_better": True}, after) == -0.25
     broken = trial.score(source, "rows.csv", models.sentiment("nan.onnx", film=[np.nan, 0]))
     assert Gate(max_drop=1).miss("accuracy", drop_between(before, broken))
-    assert "at chance" in trial.score(source, models.reviews(labels=("1", "0")))["at_chance"]
+    assert "above chance" in trial.score(source, models.reviews(labels=("1", "0")))["at_chance"]
 
 
 def test_no_score_is_reused_for_other_labels_or_another_metric():

@@ -52,8 +52,10 @@ def check_source(source: Scored, scorer: Scorer, metric: Metric, seed: int) -> s
     if chance is None:
         return None
     return (
-        f"The source scores at chance: its {metric.description} is {source.score:.4f}, and {chance:.4f} with the "
-        "labels shuffled. A small drop then proves nothing. Check the labels, or give more samples."
+        f"The source is not clearly above chance: {metric.description} is {source.score:.4f}, and {chance:.4f} with "
+        "the labels shuffled. A small drop then proves nothing. Check the labels, or give more samples. "
+        f"At {scorer.examples[0].place}, the label is '{scorer.describe_label(0)}' and the source's answer is "
+        f"'{scorer.describe(0, source.answers[0])}'."
     )
 
 

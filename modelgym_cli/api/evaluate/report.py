@@ -53,7 +53,7 @@ def write_eval_junit(path: Path, outcome: EvalResult | Exception) -> None:
         )
     ]
     if outcome.source_at_chance:
-        message = "The source scores at chance, so the gate shows nothing."
+        message = "The source is not clearly above chance, so the gate shows little."
         cases.append(JunitCase(group="source", name="above chance", outcome="skipped", message=message))
     if not outcome.engine_ran:
         cases.append(JunitCase(group="engine", name="run", outcome="skipped", message="No engine was run."))

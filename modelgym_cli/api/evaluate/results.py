@@ -49,7 +49,7 @@ class EvalResult:
     problem: str | None
     """Why the candidate failed, or None if it passed."""
     source_at_chance: bool
-    """Whether the source scores no better than with shuffled labels, so that a pass shows nothing."""
+    """Whether the source scores not clearly better than with shuffled labels, so that a pass shows little."""
     candidate_name: str
     """What was scored as the candidate."""
     engine_ran: bool

@@ -148,7 +148,7 @@ def _compare(request: VerifyRequest, data: Path, gate: Gate, task: str | None, o
     if candidate_model.truncated and max_tokens:
         notes.append(f"{candidate_model.truncated} of the texts were cut to {max_tokens} tokens, for both models.")
     if at_chance:
-        _log.warning("The source scores at chance, so this evaluation shows little.")
+        _log.warning("The source is not clearly above chance, so this evaluation shows little.")
     return EvalResult(
         task=str(answering.task),
         metric=metric.name,

@@ -12,7 +12,7 @@ from modelgym_cli.data.rows.json_rows import parse
 from modelgym_cli.errors import InputError, first_line, listing, require
 
 CONLL_SUFFIXES = (".conll", ".bio", ".iob", ".iob2", ".txt")
-TAG_COLUMNS = ("label", "labels", "ner_tags", "tags", "entities", "spans")
+TAG_COLUMNS = ("label", "labels", "ner_tags", "ner", "tags", "entities", "spans")
 _WORD_COLUMNS = ("tokens", "words", "text")
 
 

@@ -52,8 +52,9 @@ def test_a_label_that_the_model_lacks_is_refused(pair, label):
 def test_a_source_at_chance_is_said(pair, mgym):
     data = models.reviews(labels=("1", "0"))
     outcome = mgym("eval", *pair, "--data", data, "--max-drop", "0", "--junit", "j.xml", "--report", "r.html", "-q")
-    assert outcome.stdout.startswith("The source scores at chance")
-    assert all("scores at chance" in Path(name).read_text() for name in ("j.xml", "r.html"))
+    assert outcome.stdout.startswith("Passed, but the source is not clearly above chance")
+    assert "line 2, the label is 'NEGATIVE' and the source's answer is 'POSITIVE'" in outcome.stdout
+    assert all("not clearly above chance" in Path(name).read_text() for name in ("j.xml", "r.html"))
 
 
 def test_nan_never_passes(pair):
