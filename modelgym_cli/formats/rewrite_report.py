@@ -52,6 +52,8 @@ class SdkCapabilities:
     """An fp32 GRU, LSTM or RNN that reads a Cast from 16 bits."""
     fitted_gelu: bool = False
     """The fitted GELU is known to be faster than erf, and so is the default."""
+    repairs: tuple[str, ...] = ()
+    """The names of the repair rules that it needs."""
 
     def unsupported_in(self, precision: str) -> tuple[str, ...]:
         """Return the operators that the SDK cannot build in `precision`, which is 'fp16' or 'bf16'."""
@@ -128,6 +130,18 @@ class SpeedRewrite:
 
 
 @dataclass(frozen=True)
+class Repair:
+    """What one repair rule did to the graph."""
+
+    name: str
+    """The rule's name."""
+    nodes: tuple[str, ...]
+    """The names of the nodes that it replaced."""
+    declined: Mapping[str, str] = field(default_factory=dict)
+    """The nodes that fit its pattern and that it left, by name, each with the reason."""
+
+
+@dataclass(frozen=True)
 class PrecisionReport:
     """What precision the graph really got."""
 
@@ -145,6 +159,8 @@ class PrecisionReport:
     """What each speed pass did."""
     attention: int = 0
     """How many attention blocks the graph has."""
+    repairs: tuple[Repair, ...] = ()
+    """What each repair rule did."""
 
     def to_json(self) -> dict[str, Any]:
         """Return the record that a manifest holds."""

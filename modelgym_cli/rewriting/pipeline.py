@@ -21,6 +21,7 @@ from modelgym_cli.formats.rewrite_report import (
     Measurements,
     PrecisionReport,
     QuantizationReport,
+    Repair,
     SdkCapabilities,
     SpeedRewrite,
 )
@@ -48,6 +49,7 @@ from modelgym_cli.graph.repair.dtypes import narrow_float64, refuse_unsupported_
 from modelgym_cli.graph.repair.normalize import has_unknown_operators, normalize, remove_unused
 from modelgym_cli.graph.repair.opset import OpsetError, convert_opset
 from modelgym_cli.graph.repair.recurrent import separate_casts_from_recurrent_layers
+from modelgym_cli.graph.repair.registry import repair
 from modelgym_cli.graph.source import Source
 from modelgym_cli.graph.speed.pipeline import nodes_on_one_token, optimize, prepare
 from modelgym_cli.graph.speed.tanh_forms import Activation, find_activations, write_tanh_forms
@@ -123,6 +125,7 @@ class _Pipeline:
         self._keep_fp32: dict[str, str] = {}
         self._notes: list[str] = []
         self._kept: list[KeptNode] = []
+        self._repairs: tuple[Repair, ...] = ()
         self._rewrites: tuple[SpeedRewrite, ...] = ()
         self._activations: list[Activation] = []
         self._quantization: QuantizationReport | None = None
@@ -150,6 +153,7 @@ class _Pipeline:
         """Do what all three routes need first, and resolve `--keep-fp32` against the nodes that result."""
         model = self._model
         normalize(model)
+        self._repairs = repair(model, self._capabilities.repairs)
         refuse_unsupported_tensors(model)
         self._notes += narrow_float64(model)
         self._notes += legalize_qdq(model)
@@ -362,6 +366,7 @@ class _Pipeline:
             notes=tuple(self._notes),
             quantization=self._quantization,
             rewrites=self._rewrites,
+            repairs=self._repairs,
             attention=len(find_attention(self._model.graph)),
         )
 

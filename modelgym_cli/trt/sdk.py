@@ -38,6 +38,15 @@ NAMES_IN_OTHER_RELEASES = (
     "90",
     "100",
 )
+# The repair rules that every SDK needs, and those that only RTX does.
+_REPAIRS = (
+    # ONNX Runtime's own operators
+    "fused-conv",
+    # Quantized files and uint8
+    # Forms that depend on the data and need not
+    # Operators that TensorRT lacks
+)
+_RTX_REPAIRS: tuple[str, ...] = ()
 # NVIDIA's operator table lists most of these as supported. But the ONNX parser, which all the SDKs share, refuses the
 # type, or expands the operator with fp32 constants that a strongly typed network rejects.
 _FP32_ONLY = ("Celu", "MeanVarianceNormalization", *(f"{op} with sequence_lens" for op in ("GRU", "LSTM", "RNN")))
@@ -142,7 +151,9 @@ class Sdk:
         INT8 Conv. 1.7 can, and is not known to have fixed the other two. No SDK builds a bf16 ConvTranspose.
         The fitted GELU has been timed only on RTX.
         """
-        shared = SdkCapabilities(bf16_conv_transpose=False, no_fp16=_FP32_ONLY, no_bf16=(*_FP32_ONLY, *_NO_BF16))
+        shared = SdkCapabilities(
+            bf16_conv_transpose=False, no_fp16=_FP32_ONLY, no_bf16=(*_FP32_ONLY, *_NO_BF16), repairs=_REPAIRS
+        )
         if self.name != "rtx":
             return shared
         return replace(
@@ -152,6 +163,7 @@ class Sdk:
             per_channel_matmul=False,
             cast_into_recurrent=False,
             fitted_gelu=True,
+            repairs=(*_REPAIRS, *_RTX_REPAIRS),
         )
 
     def members(self, enum: str) -> dict[str, Any]:

@@ -1,0 +1,1 @@
+"""Holds one repair rule in each file. `graph/repair/registry.py` lists them in the order in which they run."""
