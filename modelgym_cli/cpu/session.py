@@ -45,11 +45,13 @@ class TunedSession:
 
     profiles: tuple[Profile, ...] = ()
 
-    def __init__(self, path: Path, signature: Signature, device: int) -> None:
+    def __init__(self, path: Path, signature: Signature, device: int, *, shapes_vary: bool = False) -> None:
         self.inputs = signature.inputs
         self.outputs = signature.outputs
         options = onnxruntime.SessionOptions()
         options.log_severity_level = _FATAL_ONLY
+        # Each shape that comes twice would get a memory plan and a block of its own.
+        options.enable_mem_pattern = not shapes_vary
         providers: list[Any] = [_CPU]
         if _CUDA in onnxruntime.get_available_providers():
             providers.insert(0, (_CUDA, {"device_id": device}))

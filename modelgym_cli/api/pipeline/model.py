@@ -60,7 +60,8 @@ def load_model(
         model = LoadedModel(runner=given, signature=signature, processor=Processor.locate(processor, None, None))
     elif is_onnx(given) or given.suffix.lower() == ".onnx":
         onnx_file = Source.open(given)
-        model = _described_by(onnx_file, TunedSession(given, onnx_file.signature, options.device), processor)
+        session = TunedSession(given, onnx_file.signature, options.device, shapes_vary=True)
+        model = _described_by(onnx_file, session, processor)
     else:
         model = _load_engine(given, processor, options, cleanup, needs_processor=source is None)
     return model if source is None else _described_by(Source.open(source), model.runner, processor)
