@@ -1,8 +1,6 @@
 """Tokenizes text into a model's inputs."""
 
-import array
 import functools
-import operator
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
@@ -10,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from modelgym_cli.data.joined_texts import JoiningTokenizer, concatenated
 from modelgym_cli.data.processor import Processor, read_settings
 from modelgym_cli.errors import InputError, first_line, listing, require
 from modelgym_cli.settings.shapes import AxisRange
@@ -20,7 +19,7 @@ from modelgym_cli.tensors.signature import Signature, TensorSpec, ValueRange
 
 
 class _Content(StrEnum):
-    """What an input holds. Except for positions, each value is an attribute of a tokenizer's Encoding."""
+    """What an input holds."""
 
     IDS = "ids"
     MASK = "attention_mask"
@@ -83,24 +82,28 @@ class TextEncoder:
         self._tokenizer.enable_truncation(max_tokens, direction=settings.get("truncation_side", "right"))
         self._max_tokens = max_tokens
         self._single_has_types = any(self._tokenizer.encode("a").type_ids)
+        self._joining = JoiningTokenizer.of(self._tokenizer, max_tokens)
 
     def special_tokens(self, *, is_pair: bool) -> int:
         """Return how many tokens the tokenizer adds to every sample."""
         return int(self._tokenizer.num_special_tokens_to_add(is_pair))
 
     def encode(self, texts: Sequence[Any], *, with_spans: bool = False) -> Tokens:
-        """Tokenize strings and pairs of strings, on every core.
+        """Tokenize strings and pairs of strings, on every core."""
+        has_types = self._single_has_types or set(map(type, texts)) != {str}
+        if self._joining and not (has_types or with_spans) and (split := self._joining.encode(texts)):
+            tokens = Tokens(ids=split.ids, type_ids=None, lengths=split.lengths, is_cut=split.is_cut, spanned=[])
+        else:
+            tokens = self._encode_each(texts, has_types, with_spans)
+        _check_vocabulary(tokens.ids, self._valid_ids)
+        return tokens
 
-        Whatever is done here for each text holds the GIL, so it is kept to a few calls into C.
-        """
+    def _encode_each(self, texts: Sequence[Any], has_types: bool, with_spans: bool) -> Tokens:
         encode = self._tokenizer.encode_batch if with_spans else self._tokenizer.encode_batch_fast
         encodings = encode(texts)
         lengths = np.fromiter(map(len, encodings), np.int64, len(encodings))
-        ids = _joined(encodings, _Content.IDS)
-        _check_vocabulary(ids, self._valid_ids)
-        type_ids = None
-        if _Content.TYPE_IDS in self._contents.values() and (self._single_has_types or set(map(type, texts)) != {str}):
-            type_ids = _joined(encodings, _Content.TYPE_IDS)
+        ids = concatenated(encoding.ids for encoding in encodings)
+        type_ids = concatenated(encoding.type_ids for encoding in encodings) if has_types else None
         is_cut = lengths >= self._max_tokens
         is_cut[is_cut] = [bool(encodings[index].overflowing) for index in np.flatnonzero(is_cut)]
         spanned = list(map(_spanned, texts, encodings)) if with_spans else []
@@ -209,14 +212,6 @@ def _truncation_hint(signature: Signature, length: int) -> str:
     if axis_roles(signature.inputs)[axis] == AxisRole.SEQUENCE:
         return "A larger --seq-len keeps more."
     return f"A larger --dim {axis}=N keeps more."
-
-
-def _joined(encodings: Sequence[Any], content: _Content) -> Array:
-    # The standard library converts a list of integers faster than NumPy does.
-    joined = array.array("I")
-    for values in map(operator.attrgetter(content), encodings):
-        joined.fromlist(values)
-    return np.frombuffer(joined, np.uintc)
 
 
 def _spanned(text: str, encoding: Any) -> SpannedText:

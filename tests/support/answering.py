@@ -21,6 +21,7 @@ def write_tokenizer(limit=24):
     tokenizer = Tokenizer(models.WordLevel({word: index for index, word in enumerate(WORDS)}, "[UNK]"))
     tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
     tokenizer.post_processor = processors.BertProcessing(("[SEP]", 3), ("[CLS]", 2))
+    tokenizer.add_special_tokens(WORDS[:4])
     tokenizer.save("tokenizer.json")
     write_json("tokenizer_config.json", {"pad_token": "[PAD]", "model_max_length": limit})
 

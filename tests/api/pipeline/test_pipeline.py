@@ -119,3 +119,13 @@ def test_an_engine_that_was_copied_alone(mgym, flags):
         Path(name).unlink()
     mgym("run", "elsewhere/m.engine", "--data", answering.write_lines("t.txt", texts), "-o", "v.npy")
     np.testing.assert_allclose(np.load("v.npy"), expected, atol=0.02)
+
+
+@pytest.mark.gpu
+def test_the_engine_of_a_foreign_encoder_still_knows_how_to_pool(mgym):
+    answering.write_json("modules.json", [{"path": "1_Pooling", "type": "sentence_transformers.models.Pooling"}])
+    answering.write_json("1_Pooling/config.json", {"pooling_mode": "cls"})
+    answering.write_json("sentence_bert_config.json", {"max_seq_length": 4})
+    mgym("build", answering.encoder("tokens"), "-o", "built/m.engine", "--seq-len=32")
+    with Pipeline("built/m.engine", task="embedding") as embed:
+        np.testing.assert_allclose(embed("a b c"), answering.each_alone(["a b"])[0][0], atol=0.02)
