@@ -121,11 +121,17 @@ def time_engine_calls(work: Path) -> bool:
     return ratios["uint8"] <= MAX_OVERHEAD
 
 
+def centre_crop(image: Image.Image) -> Image.Image:
+    """Crop as transformers does. torchvision's CenterCrop costs the same, but rounds its offset to even."""
+    left, top = ((edge - 224) // 2 for edge in image.size)
+    return image.crop((left, top, left + 224, top + 224))
+
+
 def transform(normalize: bool) -> Callable[[Path], object]:
     """Return torchvision's usual steps for a file. Without `normalize`, the pixels stay uint8."""
     from torchvision import transforms
 
-    steps = [transforms.Resize(256, transforms.InterpolationMode.BICUBIC), transforms.CenterCrop(224)]
+    steps = [transforms.Resize(256, transforms.InterpolationMode.BICUBIC), centre_crop]
     if normalize:
         steps += [transforms.ToTensor(), transforms.Normalize(PROCESSOR["image_mean"], PROCESSOR["image_std"])]
     else:

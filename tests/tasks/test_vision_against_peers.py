@@ -105,6 +105,11 @@ def test_a_seeded_yolo(photos, has_objectness, iou):
     with Pipeline("m.onnx") as detect:
         for path, found in zip(photos, detect(photos), strict=True):
             boxes, scores, classes = yolo_by_torchvision(model, path, iou)
+            assert [one.score for one in found] == sorted((one.score for one in found), reverse=True)
+            # Scores that nearly tie may come in either order, so each box is paired with its nearest.
+            nearest = torch.cdist(boxes, torch.tensor([one.box for one in found])).argmin(dim=1).tolist()
+            assert sorted(nearest) == list(range(len(found)))
+            found = [found[index] for index in nearest]
             assert [one.label for one in found] == ["abc"[number] for number in classes]
             np.testing.assert_allclose([one.score for one in found], scores, atol=1e-4)
             np.testing.assert_allclose([one.box for one in found], boxes, atol=0.05)

@@ -43,6 +43,7 @@ TESTS = [
     "tests/api/pipeline/test_pipeline.py::test_the_engine_of_a_foreign_encoder_still_knows_how_to_pool",
     "tests/api/evaluate/test_gate.py::test_an_engine_passes_in_fp16_and_fails_with_a_bad_table",
     "tests/api/evaluate/test_gate.py::test_the_source_is_cut_where_the_engine_is",
+    "tests/api/pipeline/test_decoders.py",
     "tests/api/bench/test_backends.py",
     "tests/api/inspect/test_engines.py",
 ]
