@@ -6,7 +6,8 @@ import onnx_ir as ir
 
 from modelgym_cli.formats.rewrite_report import Repair
 from modelgym_cli.graph.editing import Editor, op_of, swap_names
-from modelgym_cli.graph.repair.normalize import normalize
+from modelgym_cli.graph.repair.lineage import Lineage, producers_by_node
+from modelgym_cli.graph.repair.normalize import normalize, remove_unused
 from modelgym_cli.graph.repair.rule import Declined, Replacement, Rule, Writer
 from modelgym_cli.graph.repair.rules import fused_conv
 
@@ -20,25 +21,37 @@ RULES: tuple[Rule, ...] = (
 )
 
 
-def repair(model: ir.Model, needed: Collection[str]) -> tuple[Repair, ...]:
-    """Apply the rules of these names to a normalized model, in place, and report on each that found its pattern."""
+def repair(model: ir.Model, needed: Collection[str], lineage: Lineage | None = None) -> tuple[Repair, ...]:
+    """Apply the rules of these names to a normalized model, in place, and report on each that found its pattern.
+
+    `lineage` is told where each new node came from.
+    """
+    lineage = lineage or Lineage()
     present = {op_of(node) for node in model.graph.all_nodes()}
     reports = []
     for rule in RULES:
         if rule.name not in needed or present.isdisjoint(rule.operators):
             continue
-        report = _apply(rule, model)
+        before = producers_by_node(model)
+        report, added = _apply(rule, model)
         if report.nodes or report.declined:
             reports.append(report)
+        if report.nodes:
             # This removes what is left unused, and gives the new tensors their types for the next rule.
             normalize(model)
+            lineage.record(rule.name, added, before, model)
             present = {op_of(node) for node in model.graph.all_nodes()}
+        else:
+            # A rule may have added nodes before it found that it had to stop.
+            remove_unused(model)
     return tuple(reports)
 
 
-def _apply(rule: Rule, model: ir.Model) -> Repair:
+def _apply(rule: Rule, model: ir.Model) -> tuple[Repair, dict[str, list[str]]]:
+    """Return the report, and for each node that was replaced the names of those that took its place."""
     editor = Editor(model)
-    repaired: list[str] = []
+    known = set(model.graph.all_nodes())
+    added: dict[str, list[str]] = {}
     declined: dict[str, str] = {}
     for node in [node for node in model.graph.all_nodes() if op_of(node) in rule.operators]:
         writer = Writer(editor, node)
@@ -48,20 +61,36 @@ def _apply(rule: Rule, model: ir.Model) -> Repair:
             declined[node.name or ""] = str(reason)
             continue
         if replacement is not None:
-            repaired.append(node.name or "")
-            _replace(node, replacement, writer)
-    return Repair(name=rule.name, nodes=tuple(repaired), declined=declined)
+            new_nodes = _nodes_behind(_replace(node, replacement, writer, known), known)
+            known.update(new_nodes)
+            added[node.name or ""] = [each.name or "" for each in new_nodes]
+    return Repair(name=rule.name, nodes=tuple(added), declined=declined), added
 
 
-def _replace(node: ir.Node, replacement: Replacement, writer: Writer) -> None:
-    """Give the node's readers the new tensors, which take the old ones' names, types and shapes."""
+def _replace(node: ir.Node, replacement: Replacement, writer: Writer, known: Collection[ir.Node]) -> list[ir.Value]:
+    """Give the node's readers the new tensors, which take the old ones' names, types and shapes, and return those."""
+    results: list[ir.Value] = []
     for old, new in zip(node.outputs, replacement, strict=False):
         if new is None:
             continue
         producer = new.producer()
-        # A tensor that was there before keeps its own name.
-        if producer is None or not (producer.name or "").startswith(f"{node.name}/") or new.uses():
+        # A tensor that was there before keeps its own name, and so does one that has just taken another output's.
+        if producer is None or producer in known or new.uses() or new in results:
             new = writer.add("Identity", new)
         new.type, new.shape = old.type, old.shape
         old.replace_all_uses_with(new, replace_graph_outputs=True)
         swap_names(old, new)
+        results.append(new)
+    return results
+
+
+def _nodes_behind(values: list[ir.Value], known: Collection[ir.Node]) -> set[ir.Node]:
+    """Return the new nodes that these tensors depend on."""
+    found: set[ir.Node] = set()
+    pending = [value.producer() for value in values]
+    while pending:
+        node = pending.pop()
+        if node is not None and node not in known and node not in found:
+            found.add(node)
+            pending += node.predecessors()
+    return found
