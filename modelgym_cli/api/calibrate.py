@@ -9,12 +9,13 @@ from modelgym_cli.files.inputs import StrPath
 from modelgym_cli.files.outputs import atomic_write, check_outputs
 from modelgym_cli.formats.tables.table import Table
 from modelgym_cli.graph.editing import QDQ
-from modelgym_cli.graph.repair.normalize import normalize
 from modelgym_cli.graph.source import Source
 from modelgym_cli.rewriting.quantization import calibrate_table, quantizable_layers
+from modelgym_cli.rewriting.repairs import repair_source
 from modelgym_cli.settings.data import DataOptions, DataSource, data_files
 from modelgym_cli.settings.precision import CalibrationMethod
 from modelgym_cli.settings.shapes import ShapeSettings
+from modelgym_cli.trt.sdk import ANY_SDK
 
 
 @dataclass(frozen=True)
@@ -77,8 +78,9 @@ def calibrate(
     path = Path(model).with_suffix(".cache") if output is None else Path(output)
     check_outputs([path], [*source.files, *data_files(data)])
     feeds = source.reader(data_options or DataOptions(), shapes).read(data, samples)
+    # The table names the tensors of the graph that a build quantizes, and the build checks its repairs.
+    repair_source(source, ANY_SDK.repairs, None, check=False)
     graph = source.model
-    normalize(graph)
     layers = quantizable_layers(graph)
     if not layers or any(node.op_type in QDQ for node in graph.graph.all_nodes()):
         raise InputError(

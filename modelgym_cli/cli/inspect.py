@@ -1,5 +1,6 @@
 """`mgym inspect`."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -52,14 +53,14 @@ def inspect(
             allow_host_code=engine_options.allow_host_code,
         )
     if info.kind == "onnx":
-        terminal.show(info, _render_onnx)
+        terminal.show(info, lambda onnx: _render_onnx(onnx, terminal.verbose))
     elif info.kind == "table":
         terminal.show(info, lambda table: _render_table(table, layers))
     else:
         terminal.show(info, lambda engine: _render_engine(engine, terminal.verbose))
 
 
-def _render_onnx(info: "OnnxInfo") -> Iterator[RenderableType]:
+def _render_onnx(info: "OnnxInfo", verbose: bool) -> Iterator[RenderableType]:
     yield views.headline("ONNX model", f"{info.path} ({views.size_text(info.bytes)})", "bold")
     yield views.facts(_onnx_facts(info))
     yield from views.tensors(info.inputs, info.outputs)
@@ -67,10 +68,24 @@ def _render_onnx(info: "OnnxInfo") -> Iterator[RenderableType]:
     operators = ", ".join(f"{name} {count}" for name, count in info.operators.items())
     yield ""
     yield views.facts([(nodes, operators)])
+    yield from _render_unsupported_nodes(info, verbose)
     if info.layers is not None:
         rows = [(layer.name, layer.type, ", ".join(layer.outputs)) for layer in info.layers]
         yield ""
         yield views.table(("Node", "Operator", "Outputs"), rows)
+
+
+def _render_unsupported_nodes(info: "OnnxInfo", every_node: bool) -> Iterator[RenderableType]:
+    groups = defaultdict(list)
+    for node in info.unsupported_nodes or ():
+        if node.repaired:
+            outcome = f"It repairs them with {node.rule}." if node.rule else "It drops them, as nothing reads them."
+        elif node.rule:
+            outcome = f"{node.rule} declines, since {node.reason}."
+        else:
+            outcome = f"It cannot repair them, since {node.reason}."
+        groups[node.type, outcome].append(node.name)
+    yield from views.names_by_reason(("TensorRT cannot take", "Nodes", "What build does"), groups, every_node)
 
 
 def _onnx_facts(info: "OnnxInfo") -> Iterator[tuple[str, str]]:

@@ -16,7 +16,7 @@ from modelgym_cli.tensors.signature import TensorSpec
 
 if TYPE_CHECKING:
     from modelgym_cli.formats.manifest import Manifest
-    from modelgym_cli.formats.rewrite_report import PrecisionReport, QuantizationReport, SpeedRewrite
+    from modelgym_cli.formats.rewrite_report import PrecisionReport, QuantizationReport, Repair, SpeedRewrite
 
 _NAMES_PER_REASON = 2
 
@@ -88,7 +88,10 @@ def profiles(engine_profiles: Sequence[Profile]) -> Iterator[RenderableType]:
 
 
 def precision(report: "PrecisionReport", every_node: bool) -> Iterator[RenderableType]:
-    """Yield what was done to a graph: its speed rewrites, its dtype summary and its quantization."""
+    """Yield what was done to a graph: its repairs, its speed rewrites, its dtype summary and its quantization."""
+    if report.repairs:
+        yield ""
+        yield from _repairs(report.repairs, every_node)
     if report.rewrites:
         yield ""
         yield from _speed_rewrites(report.rewrites)
@@ -97,6 +100,21 @@ def precision(report: "PrecisionReport", every_node: bool) -> Iterator[Renderabl
     if report.quantization:
         yield ""
         yield from _quantization(report.quantization, every_node)
+
+
+def _repairs(repairs: Sequence["Repair"], every_node: bool) -> Iterator[RenderableType]:
+    applied = [repair for repair in repairs if repair.nodes]
+    yield f"Repairs: {', '.join(f'{repair.name} x{len(repair.nodes)}' for repair in applied) or 'none'}"
+    for repair in applied:
+        if repair.limit and repair.error is not None:
+            yield (
+                f"Inexact: {repair.name} changes a tensor by up to {repair.error:.1e}, and may by {repair.limit:.1e}."
+            )
+    declined = defaultdict(list)
+    for repair in repairs:
+        for name, reason in repair.declined.items():
+            declined[repair.name, reason].append(name)
+    yield from names_by_reason(("Not repaired by", "Nodes", "Because"), declined, every_node)
 
 
 def _speed_rewrites(rewrites: Sequence["SpeedRewrite"]) -> Iterator[str]:
@@ -115,7 +133,7 @@ def _dtype_summary(report: "PrecisionReport", every_node: bool) -> Iterator[Rend
     kept = defaultdict(list)
     for node in report.kept:
         kept[node.type, node.reason].append(node.name)
-    yield from _names_by_reason(("Kept in", "Nodes", "Because"), kept, every_node)
+    yield from names_by_reason(("Kept in", "Nodes", "Because"), kept, every_node)
 
 
 def _quantization(report: "QuantizationReport", every_node: bool) -> Iterator[RenderableType]:
@@ -129,10 +147,10 @@ def _quantization(report: "QuantizationReport", every_node: bool) -> Iterator[Re
     for layer in report.left:
         quantized = "weights" if layer.weights_quantized else "nothing"
         in_float[quantized, layer.reason].append(layer.name)
-    yield from _names_by_reason(("In 8 bits", "Layers", "Because"), in_float, every_node)
+    yield from names_by_reason(("In 8 bits", "Layers", "Because"), in_float, every_node)
 
 
-def _names_by_reason(
+def names_by_reason(
     headings: Sequence[str], groups: Mapping[tuple[str, str], list[str]], every_node: bool
 ) -> Iterator[RenderableType]:
     """Yield a table with a row for each outcome and reason, and the names of the nodes that share them."""

@@ -139,6 +139,10 @@ class Repair:
     """The names of the nodes that it replaced."""
     declined: Mapping[str, str] = field(default_factory=dict)
     """The nodes that fit its pattern and that it left, by name, each with the reason."""
+    error: float | None = None
+    """The largest relative L2 error of its results against the source's. None if they were not compared."""
+    limit: float | None = None
+    """The error that it is allowed. None for a rule that keeps the function."""
 
 
 @dataclass(frozen=True)

@@ -21,7 +21,6 @@ from modelgym_cli.formats.rewrite_report import (
     Measurements,
     PrecisionReport,
     QuantizationReport,
-    Repair,
     SdkCapabilities,
     SpeedRewrite,
 )
@@ -49,7 +48,6 @@ from modelgym_cli.graph.repair.dtypes import narrow_float64, refuse_unsupported_
 from modelgym_cli.graph.repair.normalize import has_unknown_operators, normalize, remove_unused
 from modelgym_cli.graph.repair.opset import OpsetError, convert_opset
 from modelgym_cli.graph.repair.recurrent import separate_casts_from_recurrent_layers
-from modelgym_cli.graph.repair.registry import repair
 from modelgym_cli.graph.source import Source
 from modelgym_cli.graph.speed.pipeline import nodes_on_one_token, optimize, prepare
 from modelgym_cli.graph.speed.tanh_forms import Activation, find_activations, write_tanh_forms
@@ -57,6 +55,7 @@ from modelgym_cli.rewriting.calibration.observe import observe
 from modelgym_cli.rewriting.calibration.ranges import count_macs, measure_ranges
 from modelgym_cli.rewriting.calibration.widening import Widener, with_reasons
 from modelgym_cli.rewriting.quantization import QuantizationPlan, QuantizationScheme, quantizable_layers, table_scales
+from modelgym_cli.rewriting.repairs import Repaired, repair_source
 from modelgym_cli.settings.precision import CalibrationMethod, Precision, PrecisionSettings
 from modelgym_cli.tensors.engine_io import EngineIo
 from modelgym_cli.tensors.feeds import Feed
@@ -86,6 +85,7 @@ def rewrite(
     forms: SdkCapabilities | None = None,
     measured: Measurements | None = None,
     io: EngineIo | None = None,
+    repaired: Repaired | None = None,
 ) -> tuple[PrecisionReport, Measurements]:
     """Rewrite `source.model` in place, and return what was done and what was measured. `Recipe.apply` uses a clone.
 
@@ -96,8 +96,9 @@ def rewrite(
         forms: What the target SDK runs correctly. The default is what NVIDIA documents.
         measured: An earlier rewrite's measurements, which are used in place of the table and the data.
         io: The engine's tensors, in whose form the samples may also be. The graph keeps its own.
+        repaired: What the repairs did, if the graph has had them already.
     """
-    return _Pipeline(source, settings, profile, forms or SdkCapabilities(), measured, io).run()
+    return _Pipeline(source, settings, profile, forms or SdkCapabilities(), measured, io).run(repaired)
 
 
 class _Pipeline:
@@ -125,13 +126,18 @@ class _Pipeline:
         self._keep_fp32: dict[str, str] = {}
         self._notes: list[str] = []
         self._kept: list[KeptNode] = []
-        self._repairs: tuple[Repair, ...] = ()
+        self._repaired = Repaired()
         self._rewrites: tuple[SpeedRewrite, ...] = ()
         self._activations: list[Activation] = []
         self._quantization: QuantizationReport | None = None
 
-    def run(self) -> tuple[PrecisionReport, Measurements]:
-        self._normalize_and_repair()
+    def run(self, repaired: Repaired | None) -> tuple[PrecisionReport, Measurements]:
+        # Measurements come from an earlier rewrite, which has checked the same repairs.
+        self._repaired = repaired or repair_source(
+            self._source, self._capabilities.repairs, self._profile, check=self._measured is None
+        )
+        self._notes += self._repaired.notes
+        self._prepare()
         precision = self._settings.precision
         precision_of_file = source_precision(self._model)
         if precision.is_quantized and precision_of_file != "Q/DQ":
@@ -149,11 +155,9 @@ class _Pipeline:
             _log.warning("%s", note)
         return report, self._measured or Measurements()
 
-    def _normalize_and_repair(self) -> None:
+    def _prepare(self) -> None:
         """Do what all three routes need first, and resolve `--keep-fp32` against the nodes that result."""
         model = self._model
-        normalize(model)
-        self._repairs = repair(model, self._capabilities.repairs)
         refuse_unsupported_tensors(model)
         self._notes += narrow_float64(model)
         self._notes += legalize_qdq(model)
@@ -161,7 +165,7 @@ class _Pipeline:
         if self._settings.optimize:
             # This may raise the opset, which makes every node anew, so it comes before anything is measured.
             prepare(model)
-        for node, glob in matching_nodes(model, self._settings.keep_fp32).items():
+        for node, glob in matching_nodes(model, self._settings.keep_fp32, self._repaired.aliases).items():
             self._keep_fp32[node.name or ""] = f"--keep-fp32 {glob}"
 
     def _convert_to_16_bits(self) -> None:
@@ -366,7 +370,7 @@ class _Pipeline:
             notes=tuple(self._notes),
             quantization=self._quantization,
             rewrites=self._rewrites,
-            repairs=self._repairs,
+            repairs=self._repaired.reports,
             attention=len(find_attention(self._model.graph)),
         )
 

@@ -9,9 +9,11 @@ import onnx_ir as ir
 from modelgym_cli.formats.manifest import Manifest
 from modelgym_cli.formats.rewrite_report import Measurements, PrecisionReport, SdkCapabilities
 from modelgym_cli.graph.precision.io_types import set_io_types
+from modelgym_cli.graph.precision.summary import source_precision
 from modelgym_cli.graph.source import Source
 from modelgym_cli.rewriting.packing import pack, refuse_unpackable_settings
 from modelgym_cli.rewriting.pipeline import rewrite
+from modelgym_cli.rewriting.repairs import Repaired, repair_source
 from modelgym_cli.settings.precision import PrecisionSettings
 from modelgym_cli.tensors.engine_io import EngineIo
 from modelgym_cli.tensors.profiles import Profile
@@ -24,6 +26,9 @@ class RewrittenGraph:
     model: ir.Model
     report: PrecisionReport
     measurements: Measurements
+    repaired: Repaired = field(default_factory=Repaired)
+    precision_of_file: str | None = None
+    """'Q/DQ', 'fp16' or 'bf16', if the file's author chose one and the repairs have left it."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,15 +65,29 @@ class Recipe:
 
     def apply(self, source: Source) -> RewrittenGraph:
         """Rewrite a clone of the source, which itself stays as it is."""
-        if self.row_length is None:
-            clone, profile = source.clone(), self.profile
-        else:
+        if self.row_length is not None:
             refuse_unpackable_settings(self.settings)
+        clone, profile = source.clone(), self.profile
+        repaired = repair_source(clone, self.capabilities.repairs, profile, check=self.measurements is None)
+        precision_of_file = source_precision(clone.model)
+        if self.row_length is not None:
             # The profile is of the padded inputs, and only calibration has a use for one.
-            clone, profile = pack(source, self.row_length), None
+            clone, profile = pack(clone, self.row_length), None
         report, measurements = rewrite(
-            clone, self.settings, profile=profile, forms=self.capabilities, measured=self.measurements, io=self.io
+            clone,
+            self.settings,
+            profile=profile,
+            forms=self.capabilities,
+            measured=self.measurements,
+            io=self.io,
+            repaired=repaired,
         )
         if self.io:
             set_io_types(clone.model, self.io)
-        return RewrittenGraph(model=clone.model, report=report, measurements=measurements)
+        return RewrittenGraph(
+            model=clone.model,
+            report=report,
+            measurements=measurements,
+            repaired=repaired,
+            precision_of_file=precision_of_file,
+        )

@@ -51,6 +51,8 @@ _RTX_REPAIRS: tuple[str, ...] = ()
 # type, or expands the operator with fp32 constants that a strongly typed network rejects.
 _FP32_ONLY = ("Celu", "MeanVarianceNormalization", *(f"{op} with sequence_lens" for op in ("GRU", "LSTM", "RNN")))
 _NO_BF16 = ("DeformConv", "GRU", "GlobalLpPool", "HardSwish", "LpNormalization", "LpPool", "Mish")
+# What is assumed where no SDK is asked: the layers that NVIDIA documents, after the repairs that every SDK needs.
+ANY_SDK = SdkCapabilities(repairs=_REPAIRS)
 _SLOW_QUANTIZATION = (
     "On an H100, TensorRT-RTX 1.6 runs INT8 and FP8 transformers slower than fp16 ones, so there they "
     "only make the engine smaller. Compare both with mgym bench."
@@ -151,9 +153,7 @@ class Sdk:
         INT8 Conv. 1.7 can, and is not known to have fixed the other two. No SDK builds a bf16 ConvTranspose.
         The fitted GELU has been timed only on RTX.
         """
-        shared = SdkCapabilities(
-            bf16_conv_transpose=False, no_fp16=_FP32_ONLY, no_bf16=(*_FP32_ONLY, *_NO_BF16), repairs=_REPAIRS
-        )
+        shared = replace(ANY_SDK, bf16_conv_transpose=False, no_fp16=_FP32_ONLY, no_bf16=(*_FP32_ONLY, *_NO_BF16))
         if self.name != "rtx":
             return shared
         return replace(

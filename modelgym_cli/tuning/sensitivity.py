@@ -14,14 +14,15 @@ from modelgym_cli.cpu.model import CpuModel
 from modelgym_cli.formats.rewrite_report import Measurements
 from modelgym_cli.graph.analysis.magnitudes import Magnitudes
 from modelgym_cli.graph.editing import MOVES_VALUES, op_of
-from modelgym_cli.graph.repair.normalize import normalize
 from modelgym_cli.graph.source import Source
 from modelgym_cli.metrics.tensor_error import ErrorTally
 from modelgym_cli.rewriting.calibration.observe import observe
 from modelgym_cli.rewriting.pipeline import rewrite
+from modelgym_cli.rewriting.repairs import repair_source
 from modelgym_cli.settings.precision import PrecisionSettings
 from modelgym_cli.tensors.batching import chunks
 from modelgym_cli.tensors.feeds import Feed
+from modelgym_cli.trt.sdk import ANY_SDK
 
 # Some of a graph's nodes, as globs for `keep_fp32`.
 _Part = tuple[str, ...]
@@ -51,11 +52,11 @@ class _Simulation:
     """Runs fp16 rewrites of one model on the CPU, and compares them with the model itself."""
 
     def __init__(self, source: Source, feeds: Sequence[Feed]) -> None:
-        self._source = source
+        self._source = source.clone()
+        repair_source(self._source, ANY_SDK.repairs, None, check=False)
         self._feeds = feeds
         self._errors: dict[tuple[str, ...], float] = {}
-        model = source.clone().model
-        normalize(model)
+        model = self._source.clone().model
         self._measured = Measurements(observe(model, source.signature, feeds).extreme_amax())
         self.parts = _split_into_parts(model)
         exact = CpuModel.exact(model)

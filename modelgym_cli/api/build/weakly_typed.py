@@ -22,7 +22,7 @@ def prepare_weakly_typed(source: Source, recipe: Recipe) -> tuple[RewrittenGraph
     """Return the graph with its types unchanged, and what TensorRT needs to choose narrower ones."""
     settings = recipe.settings
     # This recipe only normalizes and repairs the graph.
-    graph = Recipe(settings=PrecisionSettings(Precision.NONE, optimize=False)).apply(source)
+    graph = replace(recipe, settings=PrecisionSettings(Precision.NONE, optimize=False), row_length=None).apply(source)
     has_qdq = graph.report.quantization is not None
     needs_table = settings.precision == Precision.INT8 and not has_qdq
     if settings.weights_only or (settings.precision == Precision.FP8 and not has_qdq):
@@ -37,7 +37,7 @@ def prepare_weakly_typed(source: Source, recipe: Recipe) -> tuple[RewrittenGraph
 
     kept = tuple(
         KeptNode(node.name or "", node.op_type, "fp32", f"--keep-fp32 {glob}")
-        for node, glob in matching_nodes(graph.model, settings.keep_fp32).items()
+        for node, glob in matching_nodes(graph.model, settings.keep_fp32, graph.repaired.aliases).items()
     )
     precision = Precision(graph.report.effective) if has_qdq else settings.precision
     report = replace(

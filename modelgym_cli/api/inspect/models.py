@@ -3,17 +3,18 @@
 import math
 import re
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, ClassVar, Literal
 
-from modelgym_cli.errors import UnavailableError
+from modelgym_cli.api.inspect.unsupported import UnsupportedNode, may_need_repair
+from modelgym_cli.errors import MgymError, UnavailableError
 from modelgym_cli.formats.export_metadata import ExportMetadata
 from modelgym_cli.graph.io.skeleton import bare_schema, graphs_in, read_skeleton
 from modelgym_cli.tensors.signature import Axis, TensorSpec, axis_named
 from modelgym_cli.trt.builder.operators import unsupported_operators
-from modelgym_cli.trt.sdk import load_sdk
+from modelgym_cli.trt.sdk import Sdk, load_sdk
 
 _STANDARD_DOMAINS = ("", "ai.onnx")
 # ONNX's names for types, where NumPy and ml_dtypes have others.
@@ -64,6 +65,8 @@ class OnnxInfo:
     """What `mgym export` recorded, if it wrote the file."""
     layers: tuple[Layer, ...] | None
     """Its nodes, if they were asked for."""
+    unsupported_nodes: tuple[UnsupportedNode, ...] | None = None
+    """The nodes that TensorRT cannot take, each with what `build` will do about it. None where no SDK was asked."""
 
     def to_json(self) -> dict[str, Any]:
         """Return what `--json` prints."""
@@ -85,9 +88,11 @@ def inspect_model(path: Path, layers: bool, sdk_name: str | None) -> OnnxInfo:
     try:
         sdk = load_sdk(sdk_name)
         unsupported = tuple(unsupported_operators(sdk, _primitive_operators(model)))
+        unsupported_nodes = _unsupported_nodes(path, model, sdk, unsupported)
         support_note = str(sdk)
     except UnavailableError as error:
         unsupported = None
+        unsupported_nodes = None
         support_note = error.message
     return OnnxInfo(
         path=path,
@@ -103,7 +108,26 @@ def inspect_model(path: Path, layers: bool, sdk_name: str | None) -> OnnxInfo:
         support_note=support_note,
         export=ExportMetadata.from_properties({entry.key: entry.value for entry in model.metadata_props}),
         layers=tuple(Layer(node.name, _operator(node), tuple(node.output)) for node in nodes) if layers else None,
+        unsupported_nodes=unsupported_nodes,
     )
+
+
+def _unsupported_nodes(path: Path, model: Any, sdk: Sdk, unsupported: Collection[str]) -> tuple[UnsupportedNode, ...]:
+    if not unsupported and not may_need_repair(model):
+        return ()
+    # Only the rules can tell what they would do, and they need the onnx package.
+    from modelgym_cli.api.inspect.repairs import try_repairs
+
+    try:
+        return try_repairs(path, sdk.capabilities.repairs, unsupported)
+    except MgymError as error:
+        # A file that `build` refuses is still worth describing.
+        reason = f"it refuses the file: {error.message.removesuffix('.')}"
+        return tuple(
+            UnsupportedNode(name=node.name, type=_operator(node), repaired=False, rule=None, reason=reason)
+            for node in _nodes_in(model.graph)
+            if _operator(node) in unsupported
+        )
 
 
 def _nodes_in(body: Any) -> list[Any]:

@@ -12,7 +12,9 @@ from modelgym_cli.graph.io.loading import load_model
 from modelgym_cli.graph.precision.qdq import INT8
 from modelgym_cli.graph.precision.retype import widen_inside
 from modelgym_cli.graph.repair.normalize import normalize
+from modelgym_cli.graph.repair.registry import repair
 from modelgym_cli.rewriting.quantization import QuantizationScheme, needed_scales, quantizable_layers
+from modelgym_cli.trt.sdk import ANY_SDK
 
 
 @dataclass(frozen=True)
@@ -58,6 +60,7 @@ def inspect_table(path: Path, model: StrPath | None) -> TableInfo:
 def _coverage(table: Table, path: StrPath) -> Coverage:
     model = load_model(path).model
     normalize(model)
+    repair(model, ANY_SDK.repairs)
     widen_inside(model)
     needed = needed_scales(quantizable_layers(model), table.scales)
     missing = tuple(name for name, scale in needed.items() if scale is None)

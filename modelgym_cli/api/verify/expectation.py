@@ -10,7 +10,6 @@ from modelgym_cli.errors import InputError, UnavailableError
 from modelgym_cli.files.inputs import sha256_of
 from modelgym_cli.formats.manifest import Manifest
 from modelgym_cli.formats.rewrite_report import PrecisionReport, SdkCapabilities
-from modelgym_cli.graph.precision.summary import source_precision
 from modelgym_cli.graph.source import Source
 from modelgym_cli.metrics.tolerances import Tolerances, tolerances_for
 from modelgym_cli.rewriting.packing import row_length
@@ -20,7 +19,7 @@ from modelgym_cli.tensors.engine_io import AsSource, EngineIo
 from modelgym_cli.tensors.packing import PackedRunner, packing_of
 from modelgym_cli.tensors.profiles import Profile
 from modelgym_cli.tensors.runner import Runner
-from modelgym_cli.trt.sdk import load_sdk
+from modelgym_cli.trt.sdk import ANY_SDK, load_sdk
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -167,7 +166,7 @@ def _from_recipe(source: Source, recipe: Recipe) -> Expectation:
         simulation=PackedRunner(simulation) if recipe.row_length else simulation,
         recipe=replace(recipe, measurements=graph.measurements),
         report=graph.report,
-        was_converted=source_precision(source.model) is None,
+        was_converted=graph.precision_of_file is None,
         used_data=recipe.settings.calib_data is not None,
         used_table=recipe.settings.calib_table is not None,
     )
@@ -178,7 +177,7 @@ def _from_similar_graph(source: Source, profile: Profile, precision: str, tf32: 
     if Precision(precision).is_quantized:
         # An 8-bit graph cannot be made without its ranges.
         return Expectation(precision=precision, tolerances=tolerances_for(precision, tf32))
-    recipe = Recipe(settings=PrecisionSettings(Precision(precision), tf32=tf32), profile=profile)
+    recipe = Recipe(settings=PrecisionSettings(Precision(precision), tf32=tf32), profile=profile, capabilities=ANY_SDK)
     return replace(_from_recipe(source, recipe), recipe=None, was_converted=False)
 
 
@@ -187,4 +186,4 @@ def _installed_capabilities(sdk: str | None) -> SdkCapabilities:
     try:
         return load_sdk(sdk).capabilities
     except UnavailableError:
-        return SdkCapabilities()
+        return ANY_SDK

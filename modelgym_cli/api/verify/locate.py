@@ -2,7 +2,7 @@
 
 import logging
 import shlex
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import chain
 
@@ -176,7 +176,9 @@ class Locator:
         kept = replace(self._recipe, measurements=measurements).apply(self._source).report.kept
         already_kept = {node.name for node in self._rewritten.report.kept}
         in_source = {node.name for node in self._reference.graph}
-        return [node.name for node in kept if node.name in in_source and node.name not in already_kept]
+        lineage = self._rewritten.repaired.lineage
+        names = (lineage.origin_of(node.name).nodes[0] for node in kept if node.name not in already_kept)
+        return [name for name in dict.fromkeys(names) if name in in_source]
 
     def _trial(self, rewritten: ir.Model, exposed: Sequence[str] = ()) -> _Trial:
         self._trials += 1
@@ -204,14 +206,16 @@ class Locator:
 class _LiveTensors:
     """Knows which float tensors are live after each node. Whatever has gone wrong by then is in one of them."""
 
-    def __init__(self, source: ir.Model, comparable: Collection[str]) -> None:
+    def __init__(self, source: ir.Model, comparable: Mapping[str, ir.Value]) -> None:
         """Follow only the tensors in `comparable`, which are those that the rewritten graph has too."""
         self._position = {node: index for index, node in enumerate(source.graph)}
         self._live_during: dict[str, range] = {}
         self.nodes: list[ir.Node] = []
         """The nodes that make such a tensor, in order."""
         for node, position in self._position.items():
-            values = [value for value in node.outputs if is_float(value) and value.name in comparable]
+            values = [value for value in node.outputs if value.name in comparable]
+            # The source has no types after an operator that ONNX lacks, but the repaired graph has.
+            values = [value for value in values if is_float(value if value.type else comparable[value.name or ""])]
             if values:
                 self.nodes.append(node)
             for value in values:

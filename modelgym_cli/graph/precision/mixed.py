@@ -35,12 +35,18 @@ _RESHAPES = frozenset({"Flatten", "Identity", "Reshape", "Squeeze", "Transpose",
 _PASSES_ON = _RESHAPES | {"Abs", "Expand", "LeakyRelu", "MaxPool", "Neg", "Relu", "Slice", "Tile"}
 
 
-def matching_nodes(model: ir.Model, globs: Sequence[str]) -> dict[ir.Node, str]:
-    """Return the nodes that `--keep-fp32` names, each with its glob. A glob that matches nothing is an error."""
+def matching_nodes(
+    model: ir.Model, globs: Sequence[str], aliases: Mapping[str, Sequence[str]] | None = None
+) -> dict[ir.Node, str]:
+    """Return the nodes that `--keep-fp32` names, each with its glob. A glob that matches nothing is an error.
+
+    `aliases` gives, by a node's name, more names that it answers to.
+    """
+    aliases = aliases or {}
     nodes = list(model.graph.all_nodes())
     matched: dict[ir.Node, str] = {}
     for glob in globs:
-        found = [node for node in nodes if _matches(node, glob)]
+        found = [node for node in nodes if _matches(node, glob, aliases.get(node.name or "", ()))]
         if not found:
             names = sorted({node.op_type for node in nodes}) + [node.name or "" for node in nodes]
             raise InputError(
@@ -51,11 +57,9 @@ def matching_nodes(model: ir.Model, globs: Sequence[str]) -> dict[ir.Node, str]:
     return matched
 
 
-def _matches(node: ir.Node, glob: str) -> bool:
+def _matches(node: ir.Node, glob: str, aliases: Sequence[str]) -> bool:
     # A name with brackets in it does not match itself as a glob.
-    if glob == node.name:
-        return True
-    return fnmatch.fnmatchcase(node.name or "", glob) or fnmatch.fnmatchcase(node.op_type, glob)
+    return any(name == glob or fnmatch.fnmatchcase(name, glob) for name in (node.name or "", node.op_type, *aliases))
 
 
 def convert_floats(

@@ -1,7 +1,8 @@
 """Remembers which of the file's nodes each repaired node stands for, since users know only the file's names."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Self
 
 import onnx_ir as ir
 
@@ -16,6 +17,16 @@ class Origin:
     """The rules that had a part in it."""
     nodes: tuple[str, ...]
     """The file's nodes that it stands for. The first is the one at which the pattern ended."""
+
+    @classmethod
+    def joining(cls, parts: Iterable[Self]) -> Self:
+        """Return the origin of what several nodes make together."""
+        rules: dict[str, None] = {}
+        nodes: dict[str, None] = {}
+        for part in dict.fromkeys(parts):
+            rules |= dict.fromkeys(part.rules)
+            nodes |= dict.fromkeys(part.nodes)
+        return cls(rules=tuple(rules), nodes=tuple(nodes))
 
 
 class Lineage:
@@ -39,9 +50,7 @@ class Lineage:
         for replaced, new_nodes in added.items():
             # A node that an earlier rule made passes its own origin on.
             parts = [self.origin_of(name) for name in _pattern_ending_at(replaced, before, gone)]
-            rules = [name for part in parts for name in part.rules]
-            nodes = [name for part in parts for name in part.nodes]
-            origin = Origin(rules=tuple(dict.fromkeys([*rules, rule])), nodes=tuple(dict.fromkeys(nodes)))
+            origin = Origin.joining([*parts, Origin(rules=(rule,), nodes=())])
             self.origins |= dict.fromkeys(new_nodes, origin)
 
     def origin_of(self, node: str) -> Origin:
