@@ -1,5 +1,6 @@
 """`calibrate`: from samples to a cache in TensorRT's own format, on the CPU."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ from modelgym_cli.graph.source import Source
 from modelgym_cli.rewriting.quantization import calibrate_table, quantizable_layers
 from modelgym_cli.rewriting.repairs import repair_source
 from modelgym_cli.settings.data import DataOptions, DataSource, data_files
+from modelgym_cli.settings.edits import ModelEdits
 from modelgym_cli.settings.precision import CalibrationMethod
 from modelgym_cli.settings.shapes import ShapeSettings
 from modelgym_cli.trt.sdk import ANY_SDK
@@ -57,6 +59,8 @@ def calibrate(
     all_tensors: bool = False,
     data_options: DataOptions | None = None,
     shapes: ShapeSettings | None = None,
+    cut_at: Sequence[str] = (),
+    freeze: Mapping[str, Any] | None = None,
 ) -> CalibrationResult:
     """Measure activation ranges, and write them as a TensorRT calibration cache.
 
@@ -70,11 +74,13 @@ def calibrate(
             which keeps it in float.
         data_options: How texts, images and audio in `data` become the model's inputs.
         shapes: The sizes that texts and images are fitted to.
+        cut_at: The tensors at which the build will cut the model.
+        freeze: The inputs that the build will make constants, each with its value.
     """
     method = CalibrationMethod(method)
     if samples is not None and samples < 1:
         raise InputError(f"--samples is {samples}.", "Give 1 or more.")
-    source = Source.open(model)
+    source = Source.open(model).edited(ModelEdits(cut_at, freeze or {}))
     path = Path(model).with_suffix(".cache") if output is None else Path(output)
     check_outputs([path], [*source.files, *data_files(data)])
     feeds = source.reader(data_options or DataOptions(), shapes).read(data, samples)

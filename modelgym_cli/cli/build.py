@@ -11,6 +11,7 @@ from modelgym_cli.cli import views
 from modelgym_cli.cli.builder_options import BuilderOptions
 from modelgym_cli.cli.options import (
     BudgetOptions,
+    EditOptions,
     IoOptions,
     PrecisionOptions,
     ReadingOptions,
@@ -74,6 +75,7 @@ def build(
     reading: ReadingOptions,
     precision_settings: PrecisionOptions,
     io: IoOptions,
+    edits: EditOptions,
     shapes: ShapeOptions,
     settings: BuilderOptions,
     target: TargetOptions,
@@ -90,6 +92,8 @@ def build(
         settings=settings,
         uint8_images=io.uint8_images,
         io_dtype=io.io_dtype,
+        cut_at=edits.cut_at,
+        freeze=edits.freeze,
         meta=_parse_meta(meta or ()),
         sdk=target.sdk,
         device=target.device,

@@ -8,7 +8,7 @@ import typer
 from rich.console import RenderableType
 
 from modelgym_cli.cli import views
-from modelgym_cli.cli.options import ReadingOptions, ShapeOptions, TerminalOptions, option
+from modelgym_cli.cli.options import EditOptions, ReadingOptions, ShapeOptions, TerminalOptions, option
 from modelgym_cli.settings.precision import CalibrationMethod
 
 if TYPE_CHECKING:
@@ -31,6 +31,7 @@ def calibrate(
     ] = False,
     reading: ReadingOptions,
     shapes: ShapeOptions,
+    edits: EditOptions,
     terminal: TerminalOptions,
 ) -> None:
     """Measure activation ranges on the CPU, and write a TensorRT calibration cache."""
@@ -46,6 +47,8 @@ def calibrate(
             all_tensors=all_tensors,
             data_options=reading,
             shapes=shapes,
+            cut_at=edits.cut_at,
+            freeze=edits.freeze,
         )
     terminal.show(result, _render)
 

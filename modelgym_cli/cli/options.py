@@ -11,6 +11,7 @@ from modelgym_cli.cli.terminal import Terminal
 from modelgym_cli.errors import InputError
 from modelgym_cli.settings.budget import Budget
 from modelgym_cli.settings.data import DataOptions
+from modelgym_cli.settings.edits import ModelEdits
 from modelgym_cli.settings.engine import EngineOptions
 from modelgym_cli.settings.gate import Gate
 from modelgym_cli.settings.io import IoSettings
@@ -302,6 +303,25 @@ def io_options(
 
 
 IoOptions = Annotated[IoSettings, Options(io_options)]
+
+_EDITS = "Part of a model"
+
+
+def edit_options(
+    cut_at: Annotated[
+        list[str] | None,
+        option(_EDITS, "--cut-at", metavar="TENSOR", help="Make this an output, and drop what follows. Repeatable."),
+    ] = None,
+    freeze: Annotated[
+        list[str] | None,
+        option(_EDITS, "--freeze", metavar="INPUT=VALUE", help="Make this input a constant. Repeatable."),
+    ] = None,
+) -> ModelEdits:
+    """Collect the flags that cut a model short or freeze its inputs."""
+    return ModelEdits.from_flags(cut_at or (), freeze or ())
+
+
+EditOptions = Annotated[ModelEdits, Options(edit_options)]
 
 _SHAPES = "Shapes"
 

@@ -177,6 +177,10 @@ def engine_extras(manifest: "Manifest") -> Iterator[RenderableType]:
     rows = []
     if manifest.task:
         rows.append(("Task", manifest.task))
+    if manifest.edits.cut_at:
+        rows.append(("Cut at", ", ".join(manifest.edits.cut_at)))
+    if frozen := manifest.edits.freeze:
+        rows.append(("Frozen", " ".join(f"{name}={value}" for name, value in frozen.items())))
     if manifest.processor:
         rows.append(("Processor", manifest.processor.folder))
     if image := manifest.io.image:

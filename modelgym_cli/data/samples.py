@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from modelgym_cli.data.audio import audio_batches
+from modelgym_cli.data.frozen import check_frozen_arrays
 from modelgym_cli.data.images import image_batches
 from modelgym_cli.data.numpy_files import read_arrays
 from modelgym_cli.data.processor import Processor
@@ -23,6 +24,7 @@ from modelgym_cli.settings.shapes import AxisRange
 from modelgym_cli.tensors.batching import CPU_BATCH, batch_range, first_rows
 from modelgym_cli.tensors.engine_io import EngineIo
 from modelgym_cli.tensors.feeds import Feed, conform
+from modelgym_cli.tensors.frozen import RemovedInputs
 from modelgym_cli.tensors.signature import Signature
 
 _log = logging.getLogger(__name__)
@@ -47,6 +49,8 @@ class SampleReader:
     batch: AxisRange = CPU_BATCH
     io: EngineIo = field(default_factory=EngineIo)
     """Normalizes arrays of pixels that were saved for an engine with a uint8 input."""
+    removed: RemovedInputs = field(default_factory=RemovedInputs)
+    """The inputs that samples may still hold, though `--freeze` or `--cut-at` took them from the model."""
     _truncation: Truncation = field(default_factory=Truncation, init=False, repr=False, compare=False)
 
     @property
@@ -97,7 +101,8 @@ class SampleReader:
 
     def _as_feed(self, sample: Any, label: str) -> Feed:
         try:
-            return conform(self.io.to_source(self._named(sample)), self.signature.inputs, round_floats=True)
+            named = self.removed.taken_from(self._named(sample))
+            return conform(self.io.to_source(named), self.signature.inputs, round_floats=True)
         except InputError as error:
             raise InputError(f"{label}: {error.message}", error.hint) from None
 
@@ -115,7 +120,8 @@ class SampleReader:
         elif path.is_dir():
             test_data_sets = sorted(file.parent for file in path.rglob("input_0.pb"))
             if test_data_sets:
-                return (read_test_data_set(folder, self.signature.inputs) for folder in test_data_sets)
+                inputs = self.removed.among or self.signature.inputs
+                return (read_test_data_set(folder, inputs) for folder in test_data_sets)
         kind, files = find_samples(path)
         # For an engine with a uint8 input, the options for images also say what its arrays of pixels stand for.
         used = _OPTIONS_USED.get(Kind.IMAGES if self.io.image else kind, ())
@@ -128,6 +134,7 @@ class SampleReader:
         inputs = self.signature.inputs
         batch = batch_range(inputs, self.batch)
         if kind is Kind.ARRAYS:
+            check_frozen_arrays(files, self.removed)
             return itertools.chain.from_iterable(read_arrays(file, inputs, batch) for file in files)
         if kind is Kind.POLYGRAPHY:
             return itertools.chain.from_iterable(read_polygraphy(file) for file in files)

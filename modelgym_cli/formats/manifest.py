@@ -21,6 +21,7 @@ from modelgym_cli.formats.engine_processor import (
     write_processor,
 )
 from modelgym_cli.formats.rewrite_report import Measurements, PrecisionReport, SdkCapabilities
+from modelgym_cli.settings.edits import ModelEdits
 from modelgym_cli.settings.precision import PrecisionSettings
 from modelgym_cli.tensors.engine_io import EngineIo
 from modelgym_cli.tensors.profiles import Profile, profile_to_json
@@ -127,6 +128,8 @@ class Manifest:
     """The copy of the tokenizer or processor beside the engine. `processor_folder` finds it."""
     io: EngineIo = field(default_factory=EngineIo)
     """How `inputs`, `outputs` and `profiles` relate to the source's, after `--uint8-images` or `--io-dtype`."""
+    edits: ModelEdits = field(default_factory=ModelEdits)
+    """Where the source was cut, and which of its inputs were frozen."""
 
     @property
     def source_profiles(self) -> tuple[Profile, ...]:
@@ -171,6 +174,7 @@ class Manifest:
             **({"task": self.task} if self.task else {}),
             **({"processor": asdict(self.processor)} if self.processor else {}),
             **({"io": asdict(self.io)} if self.io else {}),
+            **({"edits": asdict(self.edits)} if self.edits else {}),
         }
 
     @classmethod
@@ -290,6 +294,15 @@ def read_manifest(engine: Path) -> Manifest | None:
         engine,
     )
     return None
+
+
+def recorded_edits(engine: Path) -> ModelEdits:
+    """Return how an engine's source was cut and frozen. The engine is hashed only if a manifest tells of any edit."""
+    for path in (_pending_path(engine), manifest_path(engine)):
+        with suppress(*_UNREADABLE):
+            if "edits" in json.loads(path.read_bytes()) and (manifest := read_manifest(engine)):
+                return manifest.edits
+    return ModelEdits()
 
 
 def _pending_manifest(engine: Path) -> Manifest | None:

@@ -10,6 +10,7 @@ from typing import Any, Self
 from modelgym_cli.errors import InputError, first_line
 from modelgym_cli.settings.builder import BuilderSettings
 from modelgym_cli.settings.data import DataOptions
+from modelgym_cli.settings.edits import ModelEdits
 from modelgym_cli.settings.engine import EngineOptions
 from modelgym_cli.settings.flags import flags_for
 from modelgym_cli.settings.io import IoSettings
@@ -29,6 +30,8 @@ class BuildSpec:
     """The settings of TensorRT's builder."""
     io: IoSettings = field(default_factory=IoSettings)
     """The types of the engine's inputs and outputs."""
+    edits: ModelEdits = field(default_factory=ModelEdits)
+    """Where the model is cut, and which of its inputs are frozen."""
     meta: Mapping[str, str] = field(default_factory=dict)
     """Notes of the user's own, which the manifest records."""
     sdk: str | None = None
@@ -70,6 +73,7 @@ class BuildSpec:
                 "shapes": _read_shapes(record.get("shapes", {})),
                 "builder": BuilderSettings(**record.get("builder", {})),
                 "io": IoSettings(**record.get("io", {})),
+                "edits": ModelEdits(**record.get("edits", {})),
             }
             return cls(**{**record, **groups})
         except (TypeError, AttributeError) as error:
@@ -88,6 +92,7 @@ class BuildSpec:
             *self.precision.to_flags(absolute_paths=False),
             *self.shapes.to_flags(),
             *self.io.to_flags(),
+            *self.edits.to_flags(),
             *self.builder.to_flags(),
             *flags_for(own),
         ]

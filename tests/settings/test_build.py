@@ -18,6 +18,7 @@ from modelgym_cli import (
     TensorRTBuilder,
 )
 from modelgym_cli.settings.build import BuildSpec
+from modelgym_cli.settings.edits import ModelEdits
 from modelgym_cli.settings.io import IoSettings
 from modelgym_cli.settings.precision import CalibrationMethod, Precision
 
@@ -65,6 +66,7 @@ FULL_SPECS = [
         ),
         meta={"owner": "it's me", "formula": "a=b", "empty": ""},
         io=IoSettings(uint8_images=True, io_dtype="fp16"),
+        edits=ModelEdits(["boxes:0", "/head/a,b"], {"use_cache": True, "size": [640, 480]}),
         sdk="rtx",
         device=1,
     ),

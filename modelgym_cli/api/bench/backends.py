@@ -9,8 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from modelgym_cli.cpu.session import TunedSession
-from modelgym_cli.errors import require
+from modelgym_cli.errors import InputError, require
 from modelgym_cli.formats.manifest import read_manifest
+from modelgym_cli.graph.io.saving import temporary_onnx_file
 from modelgym_cli.graph.source import Source
 from modelgym_cli.settings.engine import EngineOptions
 from modelgym_cli.tensors.engine_io import EngineIo
@@ -54,8 +55,11 @@ def onnx_backend(source: Source, device: int) -> Iterator[Backend]:
     """Open the ONNX file in ONNX Runtime."""
     # Where it runs is known only once it has loaded, so both meters start first.
     on_host = _host_meter()
-    with _gpu_meter(device) if find_gpu(device) else nullcontext(on_host) as on_gpu:
-        session = TunedSession(source.files[0], source.signature, device)
+    with (
+        temporary_onnx_file(source.model) if source.edits else nullcontext(source.files[0]) as path,
+        _gpu_meter(device) if find_gpu(device) else nullcontext(on_host) as on_gpu,
+    ):
+        session = TunedSession(path, source.signature, device)
         memory = on_gpu if session.is_on_gpu else on_host
         yield Backend(kind=BackendKind.ONNX, name=session.provider, runner=session, memory=memory)
 
@@ -64,6 +68,8 @@ def onnx_backend(source: Source, device: int) -> Iterator[Backend]:
 def engine_backend(source: Source, path: Path, options: EngineOptions) -> Iterator[Backend]:
     """Open an engine, which must have the model's inputs and outputs."""
     manifest = read_manifest(path)
+    if manifest and manifest.edits != source.edits:
+        raise InputError(f"{path} is cut or frozen otherwise than the first engine.", "Time each on its own.")
     io = manifest.io if manifest else EngineIo()
     io.check_source(source.signature)
     with _gpu_meter(options.device) as memory, open_engine(path, options, manifest) as engine:
@@ -84,6 +90,7 @@ def torch_backend(
     source: Source, model: Any, device: int, *, compiled: bool, trust_remote_code: bool
 ) -> Iterator[Backend]:
     """Open the PyTorch model, eager or compiled. With no `model`, it is the one that the file was exported from."""
+    source.refuse_edits("--backends torch")
     require("torch", "export", "The torch back end")
     from modelgym_cli.export.torch_timing import TorchRunner
 

@@ -75,11 +75,18 @@ def bench(
     source = Source.open(model)
     asked = _backend_names(backends)
     engine_paths = _find_engines(engines, asked, Path(model).with_suffix(".engine"))
+    if engine_paths:
+        source = source.as_built(engine_paths[0])
     if runs < 1 or (layers and not engine_paths):
         raise InputError("--runs must be 1 or more, and --layers needs an engine.", "Change or drop the flag.")
     _check_files([*source.files, *data_files(data)], engine_paths, [out, report], device)
     workload = make_workload(
-        source, shapes or ShapeSettings(), engine_paths, list(batch_sizes), data, data_options or DataOptions()
+        source,
+        source.without_removed(shapes or ShapeSettings()),
+        engine_paths,
+        list(batch_sizes),
+        data,
+        data_options or DataOptions(),
     )
 
     unopened = _backends(source, asked or {"onnx"}, engine_paths, torch_model, options, trust_remote_code)

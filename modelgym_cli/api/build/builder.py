@@ -15,6 +15,7 @@ from modelgym_cli.settings.budget import Budget
 from modelgym_cli.settings.build import BuildSpec
 from modelgym_cli.settings.builder import BuilderSettings
 from modelgym_cli.settings.data import DataSource
+from modelgym_cli.settings.edits import ModelEdits
 from modelgym_cli.settings.io import IoSettings
 from modelgym_cli.settings.precision import Precision, PrecisionSettings
 from modelgym_cli.settings.shapes import ShapeProfile, ShapeSettings
@@ -35,7 +36,8 @@ class TensorRTBuilder:
         device: The index of the GPU to build for.
         logger: A `logging.Logger` or a TensorRT logger, which receives TensorRT's messages.
         keywords: Any field of `PrecisionSettings`, `ShapeSettings` or `BuilderSettings`, which replaces that field,
-            and `uint8_images=True` and `io_dtype='fp16'`. `batch_size` sets all three batch sizes at once.
+            and `uint8_images=True`, `io_dtype='fp16'`, `cut_at=['boxes']` and `freeze={'use_cache_branch': True}`.
+            `batch_size` sets all three batch sizes at once.
     """
 
     def __init__(
@@ -71,6 +73,7 @@ class TensorRTBuilder:
         self.shapes = replace(shapes, profiles=(*shapes.profiles, *profiles))
 
         self.io = IoSettings(**_fields_of(IoSettings, keywords))
+        self.edits = ModelEdits(**_fields_of(ModelEdits, keywords))
         self.meta = {str(key): str(value) for key, value in (meta or {}).items()}
         self.sdk = sdk
         self.device = device
@@ -84,6 +87,7 @@ class TensorRTBuilder:
             shapes=self.shapes,
             builder=self.settings,
             io=self.io,
+            edits=self.edits,
             meta=self.meta,
             sdk=self.sdk,
             device=self.device,
@@ -135,13 +139,13 @@ class TensorRTBuilder:
         Args:
             onnx_path: The model.
         """
-        plan, _ = build_plan(self.spec, Source.open(onnx_path), logger=self.logger)
+        plan, _ = build_plan(self.spec, Source.open(onnx_path).edited(self.edits), logger=self.logger)
         return bytes(plan)
 
 
 def _refuse_unknown(keywords: Mapping[str, Any]) -> None:
     known: list[str] = []
-    for group in (PrecisionSettings, ShapeSettings, BuilderSettings, IoSettings):
+    for group in (PrecisionSettings, ShapeSettings, BuilderSettings, IoSettings, ModelEdits):
         known += [field.name for field in fields(group)]
     for name in keywords:
         if name not in known:

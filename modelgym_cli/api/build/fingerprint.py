@@ -32,17 +32,20 @@ def fingerprint_of(spec: BuildSpec, source: Source, source_hash: str, processor:
     # Files count by their content, so their paths are left out.
     precision_record = {**precision.to_json(), "calib_data": None, "calib_table": None}
     gpu = find_gpu(spec.device)
+    profiles = resolve_profiles(source.signature, source.without_removed(spec.shapes))
     facts = {
         "files": [source_hash, *file_hashes],
         "precision": [precision_record, precision.data_options],
         "settings": [replace(spec.builder, timing_cache=None), dict(spec.meta)],
-        "profiles": [profile_to_json(profile) for profile in resolve_profiles(source.signature, spec.shapes)],
+        "profiles": [profile_to_json(profile) for profile in profiles],
         "machine": [__version__, str(load_sdk(spec.sdk)), str(gpu) if gpu else None],
     }
     if spec.shapes.pack:
         facts["pack"] = [True]
     if flags := spec.io.to_flags():
         facts["io"] = list(flags)
+    if spec.edits:
+        facts["edits"] = list(spec.edits.to_flags())
     if processor:
         facts["processor"] = [[name, hashlib.sha256(processor[name]).hexdigest()] for name in sorted(processor)]
     # The settings count by their repr, so renaming or adding a field makes every existing engine look out of date.

@@ -33,7 +33,7 @@ def build_plan(
     spec: BuildSpec, source: Source, *, source_hash: str = "", save_onnx: Path | None = None, logger: Any = None
 ) -> tuple[memoryview, Manifest]:
     """Return the plan and its manifest. `save_onnx` also saves the graph that TensorRT is given."""
-    profiles = resolve_profiles(source.signature, spec.shapes)
+    profiles = resolve_profiles(source.signature, source.without_removed(spec.shapes))
     sdk = load_sdk(spec.sdk)
     precision = spec.precision
     if spec.builder.dla_core is not None:
@@ -84,6 +84,7 @@ def build_plan(
         forms=sdk.capabilities,
         meta=spec.meta,
         io=io,
+        edits=source.edits,
         task=exported.task if exported else None,
     )
     return plan, packing.as_padded(manifest) if packing else manifest

@@ -58,9 +58,14 @@ def build_engine(
     logger: Any = None,
 ) -> BuildResult:
     """Build an engine to `spec`, and save it with its manifest. `TensorRTBuilder.build` documents the arguments."""
-    source = Source.open(onnx_path)
+    source = Source.open(onnx_path).edited(spec.edits)
     engine = Path(onnx_path).with_suffix(".engine") if engine_path is None else Path(engine_path)
     _check_outputs(spec, source, engine, save_onnx, data_files(check.data) if check else [])
+    if delete_onnx and spec.edits:
+        raise InputError(
+            f"--delete-onnx would remove a model of which {spec.edits.to_flags()[0]} builds only a part.",
+            "Drop --delete-onnx.",
+        )
     if check:
         _refuse_unusable_check(check, source, delete_onnx)
     source_hash = sha256_of(source.files)

@@ -33,7 +33,7 @@ class ModelScore:
 def score_alone(request: VerifyRequest, data: Path, gate: Gate) -> ModelScore:
     """Score the request's engine or, if it has none, the source with its samples fitted to the request's shapes."""
     asked = AskedMetric(gate.metric)
-    source = Source.open(request.model)
+    source = Source.open(request.model).as_built(request.engine)
     answering = Answering.of(source, None, request.data_options, AnswerOptions())
     labelled = read_labelled(data, answering.task, source.signature, request.data_options.column, gate.label_column)
     profile = resolve_profiles(source.signature, request.shapes)[0]

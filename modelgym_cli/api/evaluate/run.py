@@ -13,6 +13,7 @@ from modelgym_cli.api.evaluate.report import write_eval_junit, write_eval_report
 from modelgym_cli.api.evaluate.results import EvalResult
 from modelgym_cli.api.verify.request import VerifyRequest
 from modelgym_cli.api.verify.run import engine_beside
+from modelgym_cli.data.frozen import check_frozen_arrays
 from modelgym_cli.data.labelled.reading import read_labelled
 from modelgym_cli.errors import MgymError
 from modelgym_cli.files.inputs import StrPath
@@ -119,7 +120,8 @@ def evaluate(
 
 def _compare(request: VerifyRequest, data: Path, gate: Gate, task: str | None, options: AnswerOptions) -> EvalResult:
     asked = AskedMetric(gate.metric)
-    source = Source.open(request.model)
+    source = Source.open(request.model).as_built(request.engine)
+    check_frozen_arrays(data_files(data), source.removed)
     seed_random_nodes(source.model, request.seed)
     answering = Answering.of(source, task, request.data_options, options)
     labelled = read_labelled(data, answering.task, source.signature, request.data_options.column, gate.label_column)

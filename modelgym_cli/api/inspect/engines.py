@@ -61,7 +61,7 @@ class EngineInfo:
             "precision_report": recorded.get("precision"),
             **{
                 key: recorded.get(key)
-                for key in ("source", "sdk", "gpu", "settings", "meta", "task", "processor", "io")
+                for key in ("source", "sdk", "gpu", "settings", "meta", "task", "processor", "io", "edits")
             },
         }
 

@@ -38,7 +38,8 @@ _NORMALIZATION_ON_TRUST = (
 
 def run_check(request: VerifyRequest) -> VerifyResult:
     """Run every stage on every case and judge them. Then save or locate the first failure, if asked to."""
-    source = Source.open(request.model)
+    source = Source.open(request.model).as_built(request.engine)
+    request = replace(request, shapes=source.without_removed(request.shapes))
     seed_random_nodes(source.model, request.seed)
     # The engine is closed before --locate builds others, which need its GPU memory.
     with ExitStack() as cleanup:
@@ -83,6 +84,7 @@ def _built_profiles(under_test: ModelUnderTest | None, manifest: Manifest | None
 def _open_pytorch(request: VerifyRequest, source: Source) -> Runner | None:
     if request.against is None:
         return None
+    source.refuse_edits("--against")
     require("torch", "export", "--against")
     from modelgym_cli.export.original import pytorch_runner
 

@@ -1,0 +1,1 @@
+"""Makes the changes that `--freeze` and `--cut-at` ask for."""
