@@ -74,6 +74,11 @@ def users_of(value: ir.Value) -> list[ir.Node]:
     return [node for node in value.consumers() if op_of(node) not in READS_SHAPE_ONLY]
 
 
+def is_read(value: ir.Value) -> bool:
+    """Return whether a node reads the tensor, or its graph gives it."""
+    return bool(value.uses()) or value.is_graph_output()
+
+
 def all_values(model: ir.Model) -> Iterator[ir.Value]:
     """Yield every input, initializer and node output, in every scope."""
     for graph in model.graphs():

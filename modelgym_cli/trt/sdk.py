@@ -42,6 +42,12 @@ NAMES_IN_OTHER_RELEASES = (
 _REPAIRS = (
     # ONNX Runtime's own operators
     "fused-conv",
+    "fused-gemm",
+    "embed-layer-norm",
+    "skip-layer-norm",
+    "fused-gelu",
+    "fused-attention",
+    "fused-matmul",
     # Quantized files and uint8
     # Forms that depend on the data and need not
     # Operators that TensorRT lacks

@@ -36,6 +36,10 @@ _INTEGER_ARITHMETIC = frozenset(
 )
 _KEEPS_VALUES = MOVES_VALUES | {"Cast"}
 _KEEPS_SIZE = frozenset({"Cast", "Identity", "Reshape", "Squeeze", "Unsqueeze"})
+# ONNX Runtime's fused embedding. For its words, segments and positions: where it takes the indices, and the table.
+_EMBEDDING = "com.microsoft::EmbedLayerNormalization"
+_POSITION_IDS = 8
+_EMBEDDING_TABLES = {0: 2, 1: 4, _POSITION_IDS: 3}
 
 
 def read_signature(model: ir.Model) -> Signature:
@@ -101,7 +105,7 @@ def _value_range(value: ir.Value) -> ValueRange | None:
     table_sizes = []
     for node, index in _uses_through(value, _KEEPS_VALUES):
         readers.append(node)
-        if index == 1 and (rows := _table_rows(node)):
+        if rows := _rows_indexed_by(node, index):
             table_sizes.append(rows)
     if table_sizes:
         return ValueRange(0, min(table_sizes) - 1)
@@ -139,6 +143,14 @@ def _reads_as_mask(node: ir.Node) -> bool:
     return casts_to_bool or is_one_minus(node)
 
 
+def _rows_indexed_by(node: ir.Node, index: int) -> int | None:
+    """Return the size of the table in which a node looks up its input at this position."""
+    if op_of(node) != _EMBEDDING:
+        return _table_rows(node) if index == 1 else None
+    table = constant_tensor(input_at(node, _EMBEDDING_TABLES[index])) if index in _EMBEDDING_TABLES else None
+    return None if table is None else table.shape.numpy()[0]
+
+
 def _table_rows(node: ir.Node) -> int | None:
     """Return how many entries a Gather can choose from, if that is static."""
     if op_of(node) not in ("Gather", "GatherElements") or node.inputs[0] is None:
@@ -158,6 +170,12 @@ def _position_limits(model: ir.Model, inputs: Mapping[ir.Value, TensorSpec]) -> 
         for length, rows in _position_tables(node):
             if axis := _axis_held_by(length, inputs):
                 longest[axis] = min(rows, longest.get(axis, rows))
+    for value, spec in inputs.items():
+        axis = spec.dynamic_axes().get(1)
+        for node, index in _uses_through(value, frozenset({"Cast", "Identity"})):
+            counts_its_ids = op_of(node) == _EMBEDDING and index == 0 and input_at(node, _POSITION_IDS) is None
+            if axis and counts_its_ids and (positions := _rows_indexed_by(node, _POSITION_IDS)):
+                longest[axis] = min(positions, longest.get(axis, positions))
     return {axis: AxisLimit(max=rows) for axis, rows in longest.items()}
 
 
@@ -170,7 +188,8 @@ def _position_tables(node: ir.Node) -> Iterator[tuple[ir.Value | None, int]]:
             yield node.inputs[2], table.shape.numpy()[int(axis)]
     elif _counts_from_zero(node):
         for user, index in _uses_through(node.outputs[0], _KEEPS_VALUES):
-            if index == 1 and constant_tensor(user.inputs[0]) is not None and (rows := _table_rows(user)):
+            is_constant_table = op_of(user) == _EMBEDDING or constant_tensor(user.inputs[0]) is not None
+            if is_constant_table and (rows := _rows_indexed_by(user, index)):
                 yield node.inputs[1], rows
 
 

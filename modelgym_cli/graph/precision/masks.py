@@ -34,7 +34,7 @@ MASK_MAGNITUDE = {ir.DataType.FLOAT16: 2.0**14, ir.DataType.BFLOAT16: 2.0**100}
 # A larger score could show through a mask.
 _LARGEST_SCORE = 2.0**12
 # In fp32, a filler from here on absorbs every such score, and one up to here moves a score by less than 0.01.
-_ABSORBING_FILLER = -(2.0**37)
+ABSORBING_FILLER = -(2.0**37)
 _MILD_FILLER = -(2.0**17)
 _AXES_AS_INPUT_OPSET = 18
 
@@ -218,7 +218,7 @@ class _Rewriter:
     def _hides_scores(self, block: _Block, fillers: Collection[float]) -> bool:
         """Return whether nothing is left of a masked score, because the filler absorbs it or takes its place."""
         only_overwrites = self._operators_applying_masks(block) == {"Where"}
-        highest = -2 * _LARGEST_SCORE if only_overwrites else _ABSORBING_FILLER
+        highest = -2 * _LARGEST_SCORE if only_overwrites else ABSORBING_FILLER
         written = list(fillers)
         for mask in self._masks_of(step for step in block.steps if op_of(step) not in _ADDS):
             written += self._values.of(mask) or [0]

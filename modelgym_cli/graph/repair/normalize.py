@@ -11,6 +11,9 @@ from modelgym_cli.graph.repair.opset import convert_opset
 
 # From here on Softmax, Squeeze and Clip have today's meaning, and Q/DQ can be per channel.
 _OLDEST_OPSET = 13
+# ONNX Runtime had LayerNormalization before ONNX did, and the other two are repaired into it.
+_LAYER_NORMS = {"LayerNormalization", "com.microsoft::EmbedLayerNormalization", "com.microsoft::SkipLayerNormalization"}
+_LAYER_NORM_OPSET = 17
 
 
 def normalize(model: ir.Model) -> None:
@@ -31,8 +34,8 @@ def normalize(model: ir.Model) -> None:
         common.TopologicalSortPass()(model)
     except (ValueError, ir.passes.PassError) as error:
         raise _invalid(first_line(error)) from error
-    if 0 < opset_of(model) < _OLDEST_OPSET:
-        convert_opset(model, _OLDEST_OPSET)
+    if 0 < opset_of(model) < (oldest := _oldest_opset(model)):
+        convert_opset(model, oldest)
     common.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(model)
     _bypass_constant_identities(model)
     remove_unused(model)
@@ -51,6 +54,11 @@ def remove_unused(model: ir.Model) -> None:
 def has_unknown_operators(model: ir.Model) -> bool:
     """Return whether a node in the standard domain has an operator that ONNX does not define."""
     return any(not node.domain and not onnx.defs.has(node.op_type) for node in model.graph.all_nodes())
+
+
+def _oldest_opset(model: ir.Model) -> int:
+    has_layer_norm = any(op_of(node) in _LAYER_NORMS for node in model.graph.all_nodes())
+    return _LAYER_NORM_OPSET if has_layer_norm else _OLDEST_OPSET
 
 
 def _check_version(model: ir.Model) -> None:

@@ -1,6 +1,8 @@
 """Moves a model to another opset, and never leaves it merely relabelled."""
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import onnx
 import onnx_ir as ir
@@ -9,6 +11,8 @@ from modelgym_cli.errors import ToolError, first_line
 from modelgym_cli.graph.checking import checker_error
 from modelgym_cli.graph.editing import Editor, constant_array, input_at, op_of, opset_of
 from modelgym_cli.graph.io import wire
+
+_ASIDE = "mgym.aside"
 
 
 class OpsetError(ToolError):
@@ -28,7 +32,8 @@ def convert_opset(model: ir.Model, target: int) -> None:
     if opset_of(model) < 9 <= target and any(op_of(node) == "Scan" for node in model.graph.all_nodes()):
         raise _refusal(model, target, "Scan has a batch axis at opset 8, and none after it.")
     shrinking = _shrinking_nearest_resizes(model, target) if opset_of(model) == 10 < target else set()
-    _convert_with_onnx(model, target)
+    with _unknown_operators_set_aside(model):
+        _convert_with_onnx(model, target)
     for node in model.graph.all_nodes():
         if op_of(node) == "Resize" and node.outputs[0].name in shrinking:
             node.attributes["nearest_mode"] = ir.AttrString("nearest_mode", "ceil")
@@ -50,6 +55,22 @@ def _shrinking_nearest_resizes(model: ir.Model, target: int) -> set[str | None]:
             raise _refusal(model, target, f"Resize '{node.name}' shrinks one axis and enlarges another.")
         names.add(node.outputs[0].name)
     return names
+
+
+@contextmanager
+def _unknown_operators_set_aside(model: ir.Model) -> Iterator[None]:
+    """Move the nodes that the model's opset does not define out of the standard domain, where the converter fails."""
+    for node in model.graph.all_nodes():
+        if not node.domain and not onnx.defs.has(node.op_type, opset_of(model)):
+            node.domain = _ASIDE
+            model.opset_imports[_ASIDE] = 1
+    try:
+        yield
+    finally:
+        model.opset_imports.pop(_ASIDE, None)
+        for node in model.graph.all_nodes():
+            if node.domain == _ASIDE:
+                node.domain = ""
 
 
 def _convert_with_onnx(model: ir.Model, target: int) -> None:

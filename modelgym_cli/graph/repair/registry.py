@@ -9,12 +9,26 @@ from modelgym_cli.graph.editing import Editor, op_of, swap_names
 from modelgym_cli.graph.repair.lineage import Lineage, producers_by_node
 from modelgym_cli.graph.repair.normalize import normalize, remove_unused
 from modelgym_cli.graph.repair.rule import Declined, Replacement, Rule, Writer
-from modelgym_cli.graph.repair.rules import fused_conv
+from modelgym_cli.graph.repair.rules import (
+    embed_layer_norm,
+    fused_attention,
+    fused_conv,
+    fused_gelu,
+    fused_gemm,
+    fused_matmul,
+    skip_layer_norm,
+)
 
 # Each may rely on those before it.
 RULES: tuple[Rule, ...] = (
     # ONNX Runtime's own operators
     fused_conv.RULE,
+    fused_gemm.RULE,
+    embed_layer_norm.RULE,
+    skip_layer_norm.RULE,
+    fused_gelu.RULE,
+    fused_attention.RULE,
+    fused_matmul.RULE,
     # Quantized files and uint8
     # Forms that depend on the data and need not
     # Operators that TensorRT lacks
