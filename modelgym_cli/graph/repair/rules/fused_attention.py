@@ -138,7 +138,10 @@ def _unpack(packed: ir.Value, count: int, writer: Writer) -> list[_Heads]:
 
 def _split_heads(tensor: ir.Value, heads: int, width: int | None, tokens: Axis, writer: Writer) -> _Heads:
     size = None if width is None else width // heads
-    return _Heads(tensor=writer.add("Reshape", tensor, [0, 0, heads, size or -1]), size=size, tokens=tokens)
+    # With sizes in place of zeros, the speed rewrites can join this Reshape to the one before it.
+    rows = writer.add("Gather", writer.add("Shape", tokens[0]), [0, 1])
+    shape = writer.add("Concat", rows, [heads, size or -1], axis=0)
+    return _Heads(tensor=writer.add("Reshape", tensor, shape), size=size, tokens=tokens)
 
 
 def _columns(value: ir.Value, start: int, end: int, writer: Writer) -> ir.Value:

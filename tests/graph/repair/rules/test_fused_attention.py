@@ -93,9 +93,7 @@ def test_packed_inputs_give_what_separate_ones_do(count, operands):
 
 
 def test_it_waits_for_the_ranks_that_a_later_rule_brings():
-    path = attention(
-        "k = ms.FusedMatMul<alpha = 0.5>(x, w) y = ms.MultiHeadAttention<num_heads = 2>(k, k, x)"
-    )
+    path = attention("k = ms.FusedMatMul<alpha = 0.5>(x, w) y = ms.MultiHeadAttention<num_heads = 2>(k, k, x)")
     assert_repaired(path, RULE, "com.microsoft::MultiHeadAttention", atol=1e-4, x=X)
 
 
