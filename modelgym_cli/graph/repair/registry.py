@@ -1,6 +1,7 @@
 """Lists the repair rules, and applies those that an SDK needs."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
+from dataclasses import replace
 
 import onnx_ir as ir
 
@@ -41,10 +42,24 @@ def repair(model: ir.Model, needed: Collection[str], lineage: Lineage | None = N
     `lineage` is told where each new node came from.
     """
     lineage = lineage or Lineage()
+    rules = [rule for rule in RULES if rule.name in needed]
+    reports: dict[str, Repair] = {}
+    while rules:
+        found = _apply_each(rules, model, lineage)
+        for report in found:
+            earlier = reports[report.name].nodes if report.name in reports else ()
+            reports[report.name] = replace(report, nodes=(*earlier, *report.nodes))
+        # A shape that a rule lacked may be known now that the nodes before it are repaired.
+        waiting = {report.name for report in found if report.declined} if any(each.nodes for each in found) else set()
+        rules = [rule for rule in rules if rule.needs_shapes and rule.name in waiting]
+    return tuple(reports.values())
+
+
+def _apply_each(rules: Sequence[Rule], model: ir.Model, lineage: Lineage) -> tuple[Repair, ...]:
     present = {op_of(node) for node in model.graph.all_nodes()}
     reports = []
-    for rule in RULES:
-        if rule.name not in needed or present.isdisjoint(rule.operators):
+    for rule in rules:
+        if present.isdisjoint(rule.operators):
             continue
         before = producers_by_node(model)
         report, added = _apply(rule, model)

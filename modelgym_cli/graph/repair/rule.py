@@ -64,3 +64,5 @@ class Rule:
     """Returns what takes the node's place, or None if the node needs no repair. It may raise `Declined`."""
     is_exact: bool = True
     """Whether it keeps the function, but for rounding. Dropping a quantization step does not."""
+    needs_shapes: bool = False
+    """Whether to try again where it declined, once the other rules have run. ONNX infers nothing past their nodes."""

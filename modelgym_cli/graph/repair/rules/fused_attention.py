@@ -165,4 +165,9 @@ def _scale(node: ir.Node, queries: _Heads, writer: Writer) -> ir.Value:
     return add("Cast", add("Reciprocal", add("Sqrt", size)), to=dtype)
 
 
-RULE = Rule(name="fused-attention", operators=frozenset(f"com.microsoft::{op}" for op in _INPUTS), rewrite=_rewrite)
+RULE = Rule(
+    name="fused-attention",
+    operators=frozenset(f"com.microsoft::{op}" for op in _INPUTS),
+    rewrite=_rewrite,
+    needs_shapes=True,
+)

@@ -38,4 +38,4 @@ def _transposed(node: ir.Node, operand: ir.Value, letter: str, writer: Writer) -
 
 # TransposeMatMul is its earlier name.
 _OPERATORS = frozenset({"com.microsoft::FusedMatMul", "com.microsoft::TransposeMatMul"})
-RULE = Rule(name="fused-matmul", operators=_OPERATORS, rewrite=_rewrite)
+RULE = Rule(name="fused-matmul", operators=_OPERATORS, rewrite=_rewrite, needs_shapes=True)

@@ -66,4 +66,4 @@ _OPERATORS = frozenset(
         "SimplifiedLayerNormalization",
     }
 )
-RULE = Rule(name="skip-layer-norm", operators=_OPERATORS, rewrite=_rewrite)
+RULE = Rule(name="skip-layer-norm", operators=_OPERATORS, rewrite=_rewrite, needs_shapes=True)

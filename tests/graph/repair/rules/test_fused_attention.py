@@ -37,8 +37,7 @@ def run_repaired(path, **feed):
 @pytest.mark.parametrize("axes", MASKS)
 def test_attention_equals_the_source_for_each_mask(axes, attributes):
     path = attention(f"y = ms.Attention<num_heads = 2 {attributes}>(x, w, b, mask)", f", int32[{axes}] mask")
-    # In fp32, a score that is lowered by 10,000 keeps three decimals.
-    assert_repaired(path, RULE, "com.microsoft::Attention", atol=3e-3, x=X, mask=MASKS[axes])
+    assert_repaired(path, RULE, "com.microsoft::Attention", x=X, mask=MASKS[axes])
 
 
 def test_attention_with_wider_values_and_a_bias_on_its_scores():
