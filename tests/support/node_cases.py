@@ -12,6 +12,7 @@ from onnx import helper, numpy_helper
 
 from modelgym_cli import MgymError, PrecisionSettings
 from modelgym_cli.cpu.model import CpuModel
+from modelgym_cli.graph.cloning import clone_model
 from modelgym_cli.graph.source import Source
 from modelgym_cli.rewriting.recipe import Recipe
 
@@ -137,16 +138,29 @@ def judge(case, precision, path="case.onnx"):
         return Result(Outcome.FAULT if "fault in mgym" in str(error) else Outcome.REFUSED, error.message)
     except Exception as error:
         return Result(Outcome.FAULT, repr(error))
-    narrowed = precision != "fp32" and _has_narrow_node(graph.model, _TYPES[precision])
+    return judge_graph(case, source, graph.model, precision)
+
+
+def judge_graph(case, source, model, precision, fallback=None):
+    """Compare a rewritten graph with the case. `fallback(proto, feed)` runs it if ONNX Runtime is no judge."""
+    narrowed = precision != "fp32" and _has_narrow_node(model, _TYPES[precision])
     tolerance = max(TOLERANCES[each] for each in (precision, _precision_of_file(case)))
     try:
-        actual = _run(CpuModel.rounded(graph.model), case.feed)
+        actual = _run(CpuModel.rounded(clone_model(model)), case.feed)
         difference = _difference(actual, case.expected, tolerance)
     except MgymError as error:
         actual, difference = None, error.message
     if not difference:
         return Result(Outcome.RIGHT, narrowed=narrowed)
-    return _explain(case, source, precision, actual, tolerance) or Result(Outcome.WRONG, difference, narrowed)
+    result = _explain(case, source, precision, actual, tolerance) or Result(Outcome.WRONG, difference, narrowed)
+    if fallback is None or (actual is not None and result.outcome != Outcome.NO_REFERENCE):
+        return result
+    try:
+        actual = [np.asarray(each) for each in fallback(ir.to_proto(model), case.feed)]
+    except Exception:
+        return result
+    difference = _difference(actual, case.expected, tolerance)
+    return Result(Outcome.WRONG if difference else Outcome.RIGHT, difference or "", narrowed)
 
 
 def _overflows(values, precision):
