@@ -8,8 +8,8 @@ import onnx
 import onnx_ir as ir
 
 from modelgym_cli.errors import ToolError, first_line
-from modelgym_cli.graph.checking import checker_error
-from modelgym_cli.graph.editing import Editor, constant_array, input_at, op_of, opset_of
+from modelgym_cli.graph.checking import checker_error, infer_shapes
+from modelgym_cli.graph.editing import Editor, constant_array, input_at, inputs_of, op_of, opset_of, swap_names
 from modelgym_cli.graph.io import wire
 
 _ASIDE = "mgym.aside"
@@ -30,13 +30,57 @@ def convert_opset(model: ir.Model, target: int) -> None:
         return
     # ONNX's converter changes what these two operators compute, and does not say so.
     if opset_of(model) < 9 <= target and any(op_of(node) == "Scan" for node in model.graph.all_nodes()):
-        raise _refusal(model, target, "Scan has a batch axis at opset 8, and none after it.")
+        _raise_8_to_9(model, target)
     shrinking = _shrinking_nearest_resizes(model, target) if opset_of(model) == 10 < target else set()
     with _unknown_operators_set_aside(model):
         _convert_with_onnx(model, target)
     for node in model.graph.all_nodes():
         if op_of(node) == "Resize" and node.outputs[0].name in shrinking:
             node.attributes["nearest_mode"] = ir.AttrString("nearest_mode", "ceil")
+
+
+def _raise_8_to_9(model: ir.Model, target: int) -> None:
+    """Take a batch of one off each Scan, which has no batch axis after opset 8, or raise before anything is edited.
+
+    before:  Scan(state [1, ...], rows [1, ...])
+    after:   Unsqueeze(Scan(Squeeze(state), Squeeze(rows)))
+    """
+    infer_shapes(model)
+    nodes = list(model.graph.all_nodes())
+    scans = [node for node in nodes if op_of(node) == "Scan"]
+    # Opset 9 changed no other operator but these, apart from letting some take more types.
+    has_other_changes = any(op_of(node) == "Upsample" or "spatial" in node.attributes for node in nodes)
+    if has_other_changes or not all(map(_scans_one_whole_sequence, scans)):
+        raise _refusal(model, target, "Scan has a batch axis at opset 8, and none after it.")
+    editor = Editor(model)
+    for scan in scans:
+        _drop_batch_axis(editor, scan)
+    for graph in model.graphs():
+        if "" in graph.opset_imports:
+            graph.opset_imports[""] = 9
+
+
+def _scans_one_whole_sequence(scan: ir.Node) -> bool:
+    lengths, *batches = scan.inputs
+    return lengths is None and any(each is not None and each.shape and each.shape[0] == 1 for each in batches)
+
+
+def _drop_batch_axis(editor: Editor, scan: ir.Node) -> None:
+    batches = inputs_of(scan)
+    scan.resize_inputs(len(batches))
+    for index, value in enumerate(batches):
+        row = editor.before(scan, "Squeeze", [value], f"{value.name}.row", value.dtype, {"axes": [0]})
+        scan.replace_input_with(index, row)
+    if directions := scan.attributes.pop("directions", None):
+        scan.attributes["scan_input_directions"] = ir.AttrInt64s("scan_input_directions", directions.as_ints())
+    for row in scan.outputs:
+        unsqueeze = editor.node("Unsqueeze", [None], f"{row.name}.row", row.dtype, {"axes": [0]})
+        scan.append(unsqueeze)
+        batch = unsqueeze.outputs[0]
+        row.replace_all_uses_with(batch, replace_graph_outputs=True)
+        unsqueeze.replace_input_with(0, row)
+        batch.shape, row.shape = row.shape, None
+        swap_names(row, batch)
 
 
 def _shrinking_nearest_resizes(model: ir.Model, target: int) -> set[str | None]:

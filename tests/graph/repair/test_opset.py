@@ -1,5 +1,7 @@
+import numpy as np
 import pytest
 
+from modelgym_cli.cpu.model import CpuModel
 from modelgym_cli.graph.repair.opset import OpsetError, convert_opset
 from tests.support.graphs import error_of, f32, i64, normal, write
 from tests.support.precision import (
@@ -46,8 +48,20 @@ def test_a_resize_that_no_later_opset_can_express_is_refused():
         normalized(resize_at_opset_10((0.6, 1.5)))
 
 
+def test_a_scan_of_opset_8_over_one_sequence_keeps_its_results():
+    text = """g (float[1, 2] start, float[1, 3, 2] x) => (float[1, 2] y, float[1, 3, 2] z) {
+        y, z = Scan<num_scan_inputs = 1, directions = [1],
+            body = step (float[2] total, float[2] row) => (float[2] sum, float[2] shown) {
+                sum = Add(total, row) shown = Neg(sum) }>("", start, x) }"""
+    start, x = normal(1, 2), normal(1, 3, 2)
+    results = CpuModel.exact(normalized(write("m.onnx", text, opset=8))).run({"start": start, "x": x})
+    sums = start[:, None] + np.cumsum(x[:, ::-1], axis=1)
+    np.testing.assert_allclose(results["y"], sums[:, -1], atol=1e-6, strict=True)
+    np.testing.assert_allclose(results["z"], -sums, atol=1e-6, strict=True)
+
+
 def test_a_scan_of_opset_8_is_refused_and_does_not_lose_its_batch_axis():
-    text = """g (float[1, 2] start, float[1, 3, 2] x) => (float[1, 2] y) {
+    text = """g (float[4, 2] start, float[4, 3, 2] x) => (float[4, 2] y) {
         y = Scan<num_scan_inputs = 1, body = step (float[2] total, float[2] row) => (float[2] sum) {
             sum = Add(total, row) }>("", start, x) }"""
     with pytest.raises(OpsetError, match="Scan has a batch axis"):
