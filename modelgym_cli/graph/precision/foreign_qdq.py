@@ -105,7 +105,8 @@ def _scale_and_zero_point(node: ir.Node) -> tuple[Array, Array]:
 def _make_pair_symmetric(editor: Editor, quantize: ir.Node) -> None:
     scale, zero = _scale_and_zero_point(quantize)
     users = users_of(quantize.outputs[0])
-    if scale.size > 1 or zero.itemsize > 1 or any(op_of(user) != "DequantizeLinear" for user in users):
+    is_pair = not quantize.outputs[0].is_graph_output() and all(op_of(user) == "DequantizeLinear" for user in users)
+    if scale.size > 1 or zero.itemsize > 1 or not is_pair:
         raise _refusal("has asymmetric tensors that are not plain 8-bit Q/DQ pairs", [quantize])
     stem = quantize.name or ""
     levels = np.iinfo(zero.dtype)

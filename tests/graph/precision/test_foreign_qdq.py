@@ -1,5 +1,6 @@
 from pathlib import Path
 
+import numpy as np
 import onnx_ir as ir
 import pytest
 from onnxruntime import quantization
@@ -53,3 +54,9 @@ def test_integer_operators_are_named_with_what_to_supply():
     quantization.quantize_dynamic(graphs.mlp("m.onnx"), "q.onnx")
     with pytest.raises(InputError, match=r"(?s)MatMulInteger.*float model"):
         rewritten("q.onnx")
+
+
+def test_a_uint8_output_is_refused_and_does_not_become_int8():
+    text = "g (float[4] x) => (uint8[4] y) { y = QuantizeLinear(x, scale, zero) }"
+    with pytest.raises(InputError, match="not plain 8-bit Q/DQ pairs"):
+        rewritten(write("m.onnx", text, scale=np.float32(2), zero=np.uint8(128)))
