@@ -50,6 +50,8 @@ class SdkCapabilities:
     """The same for bf16."""
     cast_into_recurrent: bool = True
     """An fp32 GRU, LSTM or RNN that reads a Cast from 16 bits."""
+    fp32_attention: bool = True
+    """The Attention operator in fp32."""
     fitted_gelu: bool = False
     """The fitted GELU is known to be faster than erf, and so is the default."""
     repairs: tuple[str, ...] = ()

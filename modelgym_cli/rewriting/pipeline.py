@@ -43,7 +43,7 @@ from modelgym_cli.graph.precision.summary import (
     source_precision,
     source_quantization,
 )
-from modelgym_cli.graph.repair.attention_operator import write_out_attention
+from modelgym_cli.graph.repair.attention_operator import write_out_attention, write_out_fp32_attention
 from modelgym_cli.graph.repair.dtypes import narrow_float64, refuse_unsupported_tensors
 from modelgym_cli.graph.repair.normalize import has_unknown_operators, normalize, remove_unused
 from modelgym_cli.graph.repair.opset import OpsetError, convert_opset
@@ -146,6 +146,8 @@ class _Pipeline:
             self._convert_to_16_bits()
         else:
             self._leave_types(precision_of_file)
+        if not self._capabilities.fp32_attention:
+            write_out_fp32_attention(self._model)
         if not self._capabilities.cast_into_recurrent:
             separate_casts_from_recurrent_layers(self._model)
         remove_unused(self._model)

@@ -51,6 +51,8 @@ _REPAIRS = (
     # Quantized files and uint8
     # Forms that depend on the data and need not
     # Operators that TensorRT lacks
+    "attention-forms",
+    "onnx-definition",
 )
 _RTX_REPAIRS: tuple[str, ...] = ()
 # NVIDIA's operator table lists most of these as supported. But the ONNX parser, which all the SDKs share, refuses the
@@ -168,6 +170,7 @@ class Sdk:
             fp8_conv=False,
             per_channel_matmul=False,
             cast_into_recurrent=False,
+            fp32_attention=False,
             fitted_gelu=True,
             repairs=(*_REPAIRS, *_RTX_REPAIRS),
         )

@@ -9,7 +9,7 @@ from modelgym_cli.graph.io.skeleton import bare_schema, graphs_in
 _SUSPECT_OPERATORS = frozenset(
     {"ConvInteger", "DynamicQuantizeLinear", "MatMulInteger", "QLinearConv", "QLinearMatMul"}
     | {"ConcatFromSequence", "Loop", "NonZero", "SequenceAt", "SequenceLength", "TopK"}
-    | {"Col2Im", "DFT", "LSTM", "STFT"}
+    | {"Attention", "Col2Im", "DFT", "LSTM", "STFT"}
 )
 _SCATTERS = ("ScatterElements", "ScatterND")
 

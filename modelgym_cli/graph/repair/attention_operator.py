@@ -9,6 +9,7 @@ become -inf. Written out, the mask is converted like any other, and TensorRT sti
 """
 
 import math
+from collections.abc import Callable
 
 import numpy as np
 import onnx_ir as ir
@@ -32,17 +33,36 @@ _Operand = ir.Value | int | list[int]
 
 def write_out_attention(model: ir.Model) -> None:
     """Replace each Attention that has `nonpad_kv_seqlen` or an fp32 mask, in every scope."""
-    nodes = [node for node in model.graph.all_nodes() if op_of(node) == "Attention" and _needs_writing_out(node)]
+    _write_out(model, _needs_writing_out)
+
+
+def write_out_fp32_attention(model: ir.Model) -> None:
+    """Replace each Attention that computes in fp32, for an SDK that has the operator only in 16 bits."""
+    _write_out(model, lambda node: inputs_of(node)[0].dtype == ir.DataType.FLOAT)
+
+
+def attention_steps(editor: Editor, node: ir.Node) -> list[ir.Value]:
+    """Add the nodes that stand for an Attention just before it, and return its four outputs as they make them."""
+    return _Writer(editor, node).write()
+
+
+def has_both_caches(node: ir.Node) -> bool:
+    """Return whether an Attention has both `past_key` and `nonpad_kv_seqlen`, which ONNX does not allow."""
+    return input_at(node, _LENGTHS) is not None and input_at(node, _PAST_KEY) is not None
+
+
+def _write_out(model: ir.Model, is_chosen: Callable[[ir.Node], bool]) -> None:
+    nodes = [node for node in model.graph.all_nodes() if op_of(node) == "Attention" and is_chosen(node)]
     if not nodes:
         return
     editor = Editor(model)
     for node in nodes:
-        if input_at(node, _LENGTHS) is not None and input_at(node, _PAST_KEY) is not None:
+        if has_both_caches(node):
             raise InputError(
                 f"The Attention node {node.name} has both past_key and nonpad_kv_seqlen, which ONNX does not allow.",
                 "Export it with one kind of cache: past_key and past_value, or whole keys with nonpad_kv_seqlen.",
             )
-        _replace(node, _Writer(editor, node).write())
+        _replace(node, attention_steps(editor, node))
     remove_unused(model)
     infer_shapes(model)
 

@@ -11,6 +11,8 @@ from modelgym_cli.graph.repair.lineage import Lineage, producers_by_node
 from modelgym_cli.graph.repair.normalize import normalize, remove_unused
 from modelgym_cli.graph.repair.rule import Declined, Replacement, Rule, Writer
 from modelgym_cli.graph.repair.rules import (
+    attention_forms,
+    definitions,
     embed_layer_norm,
     fused_attention,
     fused_conv,
@@ -33,6 +35,8 @@ RULES: tuple[Rule, ...] = (
     # Quantized files and uint8
     # Forms that depend on the data and need not
     # Operators that TensorRT lacks
+    attention_forms.RULE,
+    definitions.RULE,
 )
 
 
