@@ -11,13 +11,16 @@ from onnx import helper
 
 from modelgym_cli import PrecisionSettings, ToolError
 from modelgym_cli.api.build.weakly_typed import prepare_weakly_typed
+from modelgym_cli.graph.analysis.signature import read_signature
 from modelgym_cli.graph.repair import registry
 from modelgym_cli.graph.repair.rule import Declined
 from modelgym_cli.graph.source import Source
 from modelgym_cli.rewriting import repairs
 from modelgym_cli.rewriting.recipe import Recipe
+from modelgym_cli.tensors.packing import is_packed
 from modelgym_cli.trt.sdk import ANY_SDK
 from tests.support.graphs import normal, write, write_samples
+from tests.support.text_encoders import ADDED_MASK, text_encoder
 
 
 def with_microsoft_domain(path):
@@ -129,6 +132,14 @@ def test_a_weakly_typed_build_is_repaired_and_calibrated():
     assert graph.report.repairs[0].nodes
     assert weak.fp32_nodes == {"node_b/Conv", "node_b/Relu"}
     assert weak.table.scales["a"] > 0
+
+
+def test_a_file_is_repaired_before_it_is_packed():
+    masking = "fused = com.microsoft.FusedMatMul<transB = 1>(q, k)\n" + ADDED_MASK.replace("scores", "fused")
+    path = with_microsoft_domain(text_encoder(masking=masking))
+    graph = Recipe(settings=PrecisionSettings(), capabilities=ANY_SDK, row_length=24).apply(Source.open(path))
+    assert [repair.name for repair in graph.report.repairs] == ["fused-matmul"]
+    assert is_packed(read_signature(graph.model).inputs)
 
 
 def test_locate_names_the_nodes_of_the_file(mgym):

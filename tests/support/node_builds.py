@@ -23,12 +23,14 @@ from pathlib import Path
 import numpy as np
 import onnx
 import onnx_ir as ir
-from onnx import helper, numpy_helper
+from onnx import numpy_helper
 from onnx.reference import ReferenceEvaluator
 
 from modelgym_cli import MgymError, TensorRTBuilder
+from modelgym_cli.graph.analysis.signature import read_signature
 from modelgym_cli.graph.randomness import random_nodes
 from modelgym_cli.graph.source import Source
+from modelgym_cli.tensors.feeds import cast_feed
 from modelgym_cli.trt.log import sdk_logger, transcript
 from modelgym_cli.trt.sdk import load_sdk
 from tests.support.node_cases import Outcome, judge_graph, node_cases
@@ -98,10 +100,7 @@ def build_with_mgym(case, precision, folder):
 
 def _run_in_python(model, feed):
     """Run a graph for which ONNX Runtime has no kernels on ONNX's own reference implementation."""
-    types = {
-        value.name: helper.tensor_dtype_to_np_dtype(value.type.tensor_type.elem_type) for value in model.graph.input
-    }
-    return ReferenceEvaluator(model).run(None, {name: array.astype(types[name]) for name, array in feed.items()})
+    return ReferenceEvaluator(ir.to_proto(model)).run(None, cast_feed(feed, read_signature(model).inputs))
 
 
 def _attempt(case, route, folder):
@@ -124,7 +123,7 @@ class Worker:
         self._pool = None
 
     def attempt(self, case, route):
-        self._pool = self._pool or ProcessPoolExecutor(1, multiprocessing.get_context("fork"))
+        self._pool = self._pool or ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
         try:
             return self._pool.submit(_attempt, case, route, self._folder).result()
         except BrokenProcessPool:

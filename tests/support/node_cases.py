@@ -142,7 +142,7 @@ def judge(case, precision, path="case.onnx"):
 
 
 def judge_graph(case, source, model, precision, fallback=None):
-    """Compare a rewritten graph with the case. `fallback(proto, feed)` runs it if ONNX Runtime is no judge."""
+    """Compare a rewritten graph with the case. `fallback(model, feed)` runs it if ONNX Runtime is no judge."""
     narrowed = precision != "fp32" and _has_narrow_node(model, _TYPES[precision])
     tolerance = max(TOLERANCES[each] for each in (precision, _precision_of_file(case)))
     try:
@@ -156,7 +156,7 @@ def judge_graph(case, source, model, precision, fallback=None):
     if fallback is None or (actual is not None and result.outcome != Outcome.NO_REFERENCE):
         return result
     try:
-        actual = [np.asarray(each) for each in fallback(ir.to_proto(model), case.feed)]
+        actual = [np.asarray(each) for each in fallback(model, case.feed)]
     except Exception:
         return result
     difference = _difference(actual, case.expected, tolerance)
