@@ -26,7 +26,7 @@ def _rewrite(node: ir.Node, writer: Writer) -> Replacement | None:
 
 def _is_refused(node: ir.Node) -> bool:
     attributes = node.attributes
-    if len(node.outputs) > 1 or attributes.get_float("softcap", 0.0):
+    if len(node.outputs) > 1 or attributes.get_float("softcap", 0.0) > 0:
         return True
     if attributes.get_int("is_causal", 0) and input_at(node, _MASK) is not None:
         return True

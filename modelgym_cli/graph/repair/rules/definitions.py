@@ -5,6 +5,7 @@ after:   y = Mul(Swish(a), b)
 """
 
 from collections.abc import Mapping
+from typing import Any
 
 import onnx
 import onnx_ir as ir
@@ -30,9 +31,11 @@ def _definition(node: ir.Node, opset: int) -> onnx.FunctionProto:
     """Return the function that ONNX gives for this node, with these inputs' types."""
     if not onnx.defs.has(node.op_type, opset):
         raise Declined(f"ONNX does not define it at opset {opset}")
-    schema = onnx.defs.get_schema(node.op_type, opset)
+    # The stubs of the onnx package leave out the part of a schema that is needed here.
+    schema: Any = onnx.defs.get_schema(node.op_type, opset)
     if not schema.has_context_dependent_function:
-        return schema.function_body
+        body: onnx.FunctionProto = schema.function_body
+        return body
     if any(value is not None and value.type is None for value in node.inputs):
         raise Declined("the types of its inputs are not known")
     types = [onnx.TypeProto() if value is None else ir.serde.serialize_value(value).type for value in node.inputs]
@@ -56,4 +59,4 @@ def _attributes(step: onnx.NodeProto, node: ir.Node) -> Mapping[str, ir.Attr]:
     return attributes
 
 
-RULE = Rule(name="onnx-definition", operators=_OPERATORS, rewrite=_rewrite)
+RULE = Rule(name="onnx-definition", operators=_OPERATORS, rewrite=_rewrite, needs_shapes=True)
