@@ -12,6 +12,7 @@ from modelgym_cli.tensors.feeds import Array, Feed, shapes_of
 from modelgym_cli.tensors.signature import TensorSpec
 from modelgym_cli.trt.cuda import Buffer, Device
 from modelgym_cli.trt.log import transcript
+from modelgym_cli.trt.runtime.staging import stage
 from modelgym_cli.trt.sdk import Sdk
 
 # All ones is NaN in every float type, and no valid bool.
@@ -97,7 +98,7 @@ class Context:
             self._bind(feed, borrowed)
         for name, array in feed.items():
             if name not in borrowed:
-                np.copyto(self._views[name], array)
+                stage(self._views[name], array)
         self._launch(is_repeat, poison)
 
     def run_in_place(self, placeholders: Feed, fill: Callable[[Feed], None], poison: bool = False) -> Feed:
