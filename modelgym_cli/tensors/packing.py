@@ -2,7 +2,7 @@
 
 A packed model describes itself by its tensors' names. With L for the static length of a row:
 
-    NAME            [rows, L]       A per-token input of the source. Each text is contiguous, and the tail is 0.
+    NAME            [rows, L]       A per-token input of the source. Each text is contiguous. Any token fills the tail.
     MASK.segments   [rows, L]       1, 2, ... for the texts of a row, and 0 for the tail.
     mgym.positions  [rows, L]       0, 1, ... restarting at each text.
     mgym.tokens     [texts, W]      Each text's tokens as indices into the flattened rows, and -1 past its end.
@@ -48,10 +48,10 @@ class PackedRun:
     """The texts and padded tokens of the whole batch."""
     texts: Array
     """Each text's number in the batch."""
-    padded_index: Array
-    """Each real token's place in the flattened batch."""
-    packed_index: Array
-    """Each real token's place in the flattened rows."""
+    sources: Array
+    """For each place in the flattened rows, its token's place in the flattened batch."""
+    is_real: Array
+    """For each place in the flattened rows, whether it holds a token."""
 
 
 class Packing:
@@ -76,7 +76,7 @@ class Packing:
             raise _malformed(f"it has {len(masks)} inputs whose names end in '{SEGMENTS_SUFFIX}'")
         self.mask = masks[0].removesuffix(SEGMENTS_SUFFIX)
         self.row_length = _static_width(self._specs[POSITIONS])
-        self._gathered_width = _static_width(self._specs[TOKENS]) if TOKENS in self._specs else None
+        self._gathered_width = _static_width(self._specs[TOKENS]) if TOKENS in self._specs else 0
         self._packed_outputs = [spec.name for spec in outputs]
 
         self.inputs = tuple(
@@ -98,7 +98,7 @@ class Packing:
         flat = {name: array.reshape(-1, *array.shape[2:]) for name, array in feed.items() if name != self.mask}
         most = self._most or RunSize(rows=_NO_LIMIT, texts=_NO_LIMIT)
         for placement in place(lengths, self.row_length, most, self.ladder):
-            yield self._pack(flat, feed[self.mask].shape, placement, lengths[placement.texts])
+            yield self._pack(flat, feed[self.mask].shape, placement)
 
     def unpack(self, run: PackedRun, outputs: Feed, results: Feed) -> None:
         """Write a run's outputs into the whole batch's `results`, which start empty. Padding gets 0."""
@@ -113,17 +113,15 @@ class Packing:
                 if name not in results:
                     results[name] = np.zeros((*run.batch_shape, *array.shape[2:]), array.dtype)
                 flat_shape = (-1, *array.shape[2:])
-                results[name].reshape(flat_shape)[run.padded_index] = array.reshape(flat_shape)[run.packed_index]
+                results[name].reshape(flat_shape)[run.sources[run.is_real]] = array.reshape(flat_shape)[run.is_real]
 
     def rerun_non_finite(self, feed: Feed, results: Feed, run: Callable[[Feed], Feed]) -> None:
         """Run alone each text whose result is not finite, since a NaN spreads to the other texts of its row."""
         texts = len(feed[self.mask])
-        is_finite = np.ones(texts, bool)
-        for array in results.values():
-            if array.dtype.kind == "f":
-                is_finite &= np.isfinite(array).reshape(texts, -1).all(axis=1)
-        if texts == 1:
+        spoiled = [array for array in results.values() if array.dtype.kind == "f" and not np.isfinite(array).all()]
+        if texts == 1 or not spoiled:
             return
+        is_finite = np.all([np.isfinite(array).reshape(texts, -1).all(axis=1) for array in spoiled], axis=0)
         for text in np.flatnonzero(~is_finite):
             alone = run({name: array[text : text + 1] for name, array in feed.items()})
             for name, array in alone.items():
@@ -133,9 +131,10 @@ class Packing:
         """Return each text's tokens, or refuse the first row that cannot be packed."""
         if not mask.size:
             raise InputError(f"The input '{self.mask}' has shape {list(mask.shape)}.", "Give at least one text.")
-        is_real = mask == 1
+        # With a column of padding added, every row's length is the place of its first token that is not 1.
+        is_real = np.zeros((len(mask), mask.shape[1] + 1), bool)
+        np.equal(mask, 1, out=is_real[:, :-1])
         lengths: Array = is_real.argmin(axis=1)
-        lengths[is_real[:, 0] & (lengths == 0)] = mask.shape[1]
         if np.count_nonzero(mask) != lengths.sum():
             row = (np.count_nonzero(mask, axis=1) != lengths).argmax()
             raise InputError(
@@ -146,7 +145,7 @@ class Packing:
             raise InputError(
                 f"Row {lengths.argmin()} of '{self.mask}' has no tokens.", "Leave that row out, or give it one token."
             )
-        if lengths.max() > self.row_length:
+        if mask.shape[1] > self.row_length and lengths.max() > self.row_length:
             row = (lengths > self.row_length).argmax()
             raise InputError(
                 f"Row {row} has {lengths[row]} tokens, and the packed engine takes at most {self.row_length}.",
@@ -154,49 +153,52 @@ class Packing:
             )
         return lengths
 
-    def _pack(self, flat: Feed, batch_shape: Shape, placement: Placement, lengths: Array) -> PackedRun:
-        """Gather one run's tokens from the flattened batch. `lengths` are those of the placed texts."""
-        size = RunSize(rows=placement.rows, texts=len(lengths))
+    def _pack(self, flat: Feed, batch_shape: Shape, placement: Placement) -> PackedRun:
+        """Gather one run's tokens from the flattened batch.
+
+        A small run's time goes to the number of NumPy calls, so each packed tensor is made by one `repeat` or `take`.
+        """
+        size = RunSize(rows=placement.rows, texts=len(placement.segments) - placement.segments.count(0))
         if self._most:
             size = rounded_up(size, self._steps, self._most)
-        ends = lengths.cumsum()
-        positions = np.arange(ends[-1]) - (ends - lengths).repeat(lengths)
-        packed_index = placement.starts.repeat(lengths) + positions
-        padded_index = (placement.texts * batch_shape[1]).repeat(lengths) + positions
-        rows = placement.starts // self.row_length
-        segments = np.arange(1, len(rows) + 1) - rows.searchsorted(rows)
+        # The rows that only fill the run are one more tail.
+        filler = (size.rows - placement.rows) * self.row_length
+        texts, lengths, segments = np.array(
+            [[*placement.texts, 0], [*placement.lengths, filler], [*placement.segments, 0]]
+        )
+        starts = lengths.cumsum() - lengths
+        is_text = segments > 0
 
-        # Each array is made once and then filled in place, since a large temporary costs more than the arithmetic.
+        is_real = is_text.repeat(lengths)
+        positions = np.arange(size.rows * self.row_length)
+        positions -= starts.repeat(lengths)
+        positions *= is_real
+        sources = (texts * batch_shape[1]).repeat(lengths)
+        sources += positions
+        packed = {self.mask + SEGMENTS_SUFFIX: segments.repeat(lengths), POSITIONS: positions}
+        packed |= {name: array.take(sources, axis=0) for name, array in flat.items()}
+
         feed = {}
-
-        def scatter(name: str, tokens: Array) -> None:
-            packed = np.zeros((size.rows * self.row_length, *tokens.shape[1:]), self._specs[name].dtype)
-            packed[packed_index] = tokens
-            feed[name] = packed.reshape(size.rows, self.row_length, *tokens.shape[1:])
-
-        for name, array in flat.items():
-            scatter(name, array.take(padded_index, axis=0))
-        scatter(self.mask + SEGMENTS_SUFFIX, segments.repeat(lengths))
-        scatter(POSITIONS, positions)
+        for name, array in packed.items():
+            rows = array.reshape(size.rows, self.row_length, *array.shape[1:])
+            feed[name] = rows.astype(self._specs[name].dtype, copy=False)
+        text_pieces = is_text.nonzero()[0]
         if self._gathered_width:
-            feed[TOKENS] = self._token_indices(placement.starts, lengths, size.texts)
+            # Clipping makes the texts that only fill the run repeat the last real one.
+            pieces = text_pieces.take(np.arange(size.texts), mode="clip")
+            feed[TOKENS] = self._token_indices(starts[pieces], lengths[pieces])
         return PackedRun(
-            feed=feed,
-            size=size,
-            batch_shape=batch_shape,
-            texts=placement.texts,
-            padded_index=padded_index,
-            packed_index=packed_index,
+            feed=feed, size=size, batch_shape=batch_shape, texts=texts[text_pieces], sources=sources, is_real=is_real
         )
 
-    def _token_indices(self, starts: Array, lengths: Array, texts: int) -> Array:
-        """Return `mgym.tokens` with `texts` rows. The rows that only fill it repeat the last real text."""
+    def _token_indices(self, starts: Array, lengths: Array) -> Array:
+        """Return `mgym.tokens` for texts with these starts and lengths."""
         dtype = self._specs[TOKENS].dtype
-        order = np.arange(texts)
-        starts, lengths = (each.astype(dtype).take(order, mode="clip")[:, None] for each in (starts, lengths))
-        columns = np.arange(self._gathered_width or 0, dtype=dtype)
-        indices: Array = starts + columns
-        np.putmask(indices, columns >= lengths, -1)
+        indices: Array = starts.astype(dtype)[:, None]
+        if self._gathered_width != 1:
+            columns = np.arange(self._gathered_width, dtype=dtype)
+            indices = indices + columns
+            np.putmask(indices, columns >= lengths.astype(dtype)[:, None], -1)
         return indices
 
     def _padded_profile(self, profile: Profile) -> Profile:

@@ -1,10 +1,9 @@
 """Decides which texts share a row of a packed model, and which rows share a run."""
 
 from bisect import bisect_left
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-
-import numpy as np
 
 from modelgym_cli.tensors.feeds import Array
 
@@ -22,12 +21,13 @@ class RunSize:
 
 @dataclass(frozen=True, kw_only=True)
 class Placement:
-    """The texts of one run, in the order in which they lie in its rows."""
+    """The rows of one run, as pieces that follow each other with no gap. A piece is a text, or a row's empty tail."""
 
-    texts: Array
-    """Each text's number in the batch."""
-    starts: Array
-    """Where each text starts, as an index into the flattened rows."""
+    texts: list[int]
+    """Each piece's number in the batch. A tail has 0."""
+    lengths: list[int]
+    segments: list[int]
+    """Each piece's number in its row, from 1. A tail has 0."""
     rows: int
 
 
@@ -37,34 +37,38 @@ def place(lengths: Array, row_length: int, most: RunSize, ladder: Sequence[int] 
     Filling one row after another with the longest text that still fits gives the same rows as first-fit, and a run is
     ready before the later ones have been thought about. `ladder` has the row counts that runs are rounded up to.
     """
-    by_length = np.argsort(lengths, kind="stable").tolist()
-    counts = np.bincount(lengths)
-    ends = counts.cumsum().tolist()
-    upcoming = [0, *ends[:-1]]
+    sizes = lengths.tolist()
+    waiting: defaultdict[int, list[int]] = defaultdict(list)
+    for text in reversed(range(len(sizes))):
+        waiting[sizes[text]].append(text)
     # Bit n is set while a text of n tokens is left, so the longest that fits is found without a search.
-    left = int.from_bytes(np.packbits(counts > 0, bitorder="little").tobytes(), "little")
-    tokens_left = int(lengths.sum())
+    left = sum(1 << length for length in waiting)
+    tokens_left = sum(sizes)
     while left:
         most_rows = _rows_to_take(-(-tokens_left // row_length), ladder) or most.rows
         texts: list[int] = []
-        starts: list[int] = []
-        rows, room = 1, row_length
-        while left and len(texts) < most.texts:
-            length = (left & ((2 << room) - 1)).bit_length() - 1
-            if length < 0:
-                if rows == most_rows:
-                    break
-                rows, room = rows + 1, row_length
-                continue
-            texts.append(by_length[upcoming[length]])
-            starts.append(rows * row_length - room)
-            room -= length
-            upcoming[length] += 1
-            if upcoming[length] == ends[length]:
-                left ^= 1 << length
-        placed = np.array(texts)
-        tokens_left -= int(lengths[placed].sum())
-        yield Placement(texts=placed, starts=np.array(starts), rows=rows)
+        piece_lengths: list[int] = []
+        segments: list[int] = []
+        rows, free_places = 0, most.texts
+        while left and free_places and rows < most_rows:
+            room, segment = row_length, 0
+            while free_places and (length := (left & ((2 << room) - 1)).bit_length() - 1) > 0:
+                same_length = waiting[length]
+                texts.append(same_length.pop())
+                if not same_length:
+                    left ^= 1 << length
+                segment += 1
+                segments.append(segment)
+                piece_lengths.append(length)
+                room -= length
+                free_places -= 1
+            if room:
+                texts.append(0)
+                segments.append(0)
+                piece_lengths.append(room)
+            rows += 1
+            tokens_left -= row_length - room
+        yield Placement(texts=texts, lengths=piece_lengths, segments=segments, rows=rows)
 
 
 def _rows_to_take(needed: int, ladder: Sequence[int]) -> int | None:

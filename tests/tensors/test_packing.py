@@ -29,7 +29,7 @@ def test_the_packed_tensors_are_as_documented():
     ids = np.array([[1, 9, 9], [2, 3, 4], [5, 6, 9]])
     (run,) = packing.runs({"ids": ids, "mask": (ids != 9).astype(np.int32)})
     assert {name: array.tolist() for name, array in run.feed.items()} == {
-        "ids": [[2, 3, 4, 1], [5, 6, 0, 0]],
+        "ids": [[2, 3, 4, 1], [5, 6, 1, 1]],
         "mask.segments": [[1, 1, 1, 2], [1, 1, 0, 0]],
         POSITIONS: [[0, 1, 2, 0], [0, 1, 0, 0]],
         TOKENS: [[0, 1, 2, -1], [3, -1, -1, -1], [4, 5, -1, -1], [4, 5, -1, -1]],

@@ -4,15 +4,19 @@ import pytest
 from modelgym_cli.tensors.placement import RunSize, place, rounded_up
 
 
+def texts_of(run):
+    return np.compress(run.segments, run.texts).tolist()
+
+
 def test_texts_of_usual_lengths_fill_their_rows_and_never_overlap():
     lengths = np.random.default_rng(0).lognormal(3.22, 0.6, 512).round().clip(1, 128).astype(int)
     runs = list(place(lengths, 128, RunSize(rows=32, texts=512)))
-    assert sorted(np.concatenate([run.texts for run in runs])) == list(range(512))
+    assert sorted(text for run in runs for text in texts_of(run)) == list(range(512))
     for run in runs:
-        ends = run.starts + lengths[run.texts]
-        assert (ends[:-1] <= run.starts[1:]).all()
-        assert (run.starts // 128 == (ends - 1) // 128).all()
-        assert ends[-1] <= run.rows * 128 <= 32 * 128
+        assert lengths[texts_of(run)].tolist() == np.compress(run.segments, run.lengths).tolist()
+        ends = np.cumsum(run.lengths)
+        assert ((ends - run.lengths) // 128 == (ends - 1) // 128).all()
+        assert ends[-1] == run.rows * 128 <= 32 * 128
     assert lengths.sum() / (128 * sum(run.rows for run in runs)) >= 0.97
 
 
@@ -24,7 +28,7 @@ def test_rows_just_above_a_step_take_a_second_run(rows, runs):
 
 def test_a_run_ends_when_it_has_its_most_texts():
     runs = place(np.ones(20, int), 32, RunSize(rows=2, texts=8))
-    assert [(run.rows, len(run.texts)) for run in runs] == [(1, 8), (1, 8), (1, 4)]
+    assert [(run.rows, len(texts_of(run))) for run in runs] == [(1, 8), (1, 8), (1, 4)]
 
 
 @pytest.mark.parametrize(
