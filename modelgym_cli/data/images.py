@@ -86,7 +86,7 @@ class ImageReader:
     """Prepares images for a model with one NCHW or NHWC input, and perhaps a pixel_mask.
 
     An integer input gets RGB pixels that are not normalized. With `letterbox`, a model that has no processor gets
-    YOLO's preprocessing.
+    YOLO's preprocessing. `crops_first` trades the last bit of a few pixels for speed.
     """
 
     def __init__(
@@ -97,7 +97,9 @@ class ImageReader:
         ranges: Mapping[str, AxisRange],
         *,
         letterbox: bool = False,
+        crops_first: bool = False,
     ) -> None:
+        self._crops_first = crops_first
         self._spec, channel_axis = _image_input(signature)
         self._mask = next((spec for spec in signature.inputs if spec is not self._spec), None)
         self._channels = 1 if self._spec.axes[channel_axis] == 1 else 3
@@ -126,7 +128,7 @@ class ImageReader:
                 f"would give over {_MOST_PIXELS:,} pixels.",
                 "Crop it or remove it.",
             )
-        pixels = plan.apply(decoded)
+        pixels = (plan.cropping_first() if self._crops_first else plan).apply(decoded)
         if not self._spec.is_float and pixels.dtype != np.uint8:
             pixels = np.rint(pixels).astype(np.uint8)
         return PreparedImage(

@@ -38,7 +38,10 @@ class Decoders:
     def __init__(self, prepare: Prepare, cores: int, *, use_processes: bool) -> None:
         self._prepare = prepare
         self._use_processes = use_processes
-        self._pool = ThreadPoolExecutor(cores, thread_name_prefix="mgym-decode")
+        # A process is idle while its thread waits for the GIL, so a few more keep every core busy.
+        self._pool = ThreadPoolExecutor(
+            cores + cores // 4 if use_processes else cores, thread_name_prefix="mgym-decode"
+        )
         self._turns: dict[int, int] = {}
         self._processes: dict[int, _Process] = {}
 

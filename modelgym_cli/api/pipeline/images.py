@@ -26,7 +26,11 @@ class ImageFeeder(Feeder):
         self, model: LoadedModel, options: DataOptions, batch_size: int | None, cleanup: ExitStack, *, letterbox: bool
     ) -> None:
         super().__init__(model.runner)
-        self._reader = ImageReader(model.signature, options, model.processor, model.ranges(), letterbox=letterbox)
+        # An engine with uint8 images was built for speed, and resizing is then most of the time.
+        is_uint8_engine = bool(model.runner.profiles) and model.signature.inputs[0].dtype == "uint8"
+        self._reader = ImageReader(
+            model.signature, options, model.processor, model.ranges(), letterbox=letterbox, crops_first=is_uint8_engine
+        )
         rows = model.rows(batch_size, CPU_BATCH.max)
         if rows is None:
             raise InputError("The model's inputs share no batch axis, so images cannot fill them.", "Give a .npz file.")

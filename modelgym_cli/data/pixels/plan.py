@@ -14,6 +14,8 @@ from modelgym_cli.tensors.feeds import Array
 Size = tuple[int, int]
 # Left, top, right and bottom.
 _Box = tuple[int, int, int, int]
+# Pillow's Lanczos, bilinear and bicubic filters. With the others, a rounded box could pick another pixel altogether.
+_SMOOTH_FILTERS = (1, 2, 3)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,18 +25,27 @@ class _Resize:
     size: Size
     resample: int
     box: _Box
+    crops_first: bool = False
+    """Whether to leave the crop to Pillow. That is faster, but its rounded box moves a few pixels by a level."""
 
     def __call__(self, image: Any) -> Any:
         if isinstance(image, np.ndarray):
             image = require("PIL.Image", "data", "Reading images").fromarray(image)
         left, top, right, bottom = self.box
         width, height = self.size
-        if right - left == width or image.width - width < image.height - height:
+        # Pillow resizes across and then down, and rounds after each. Only a tall image may go the other way round.
+        is_tall = image.height - height > max(0, 2 * (image.width - width))
+        if is_tall or self.box == (0, 0, width, height):
             return np.asarray(image.resize(self.size, self.resample))[top:bottom, left:right]
-        # Pillow resizes a wide image across and then down, so the second pass can skip the columns that are cropped.
-        # Its own `box` argument would save more, but is rounded to float32, which changes some pixels.
+        kept = right - left
+        if self.crops_first and self.resample in _SMOOTH_FILTERS:
+            across = (left * image.width / width, 0, right * image.width / width, image.height)
+            down = (0, top * image.height / height, kept, bottom * image.height / height)
+            columns = image.resize((kept, image.height), self.resample, across)
+            return np.asarray(columns.resize((kept, bottom - top), self.resample, down))
+        # The second pass can skip the columns that are cropped.
         columns = image.resize((width, image.height), self.resample).crop((left, 0, right, image.height))
-        return np.asarray(columns.resize((right - left, height), self.resample))[top:bottom]
+        return np.asarray(columns.resize((kept, height), self.resample))[top:bottom]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -125,6 +136,11 @@ class Plan:
     def centre_padded(self, size: Size, fill: tuple[int, ...] = (0,)) -> "Plan":
         """Add padding on all sides. An odd pixel goes to the right or the bottom."""
         return self.window(-((size[0] - self.size[0]) // 2), -((size[1] - self.size[1]) // 2), size, fill)
+
+    def cropping_first(self) -> "Plan":
+        """Return the plan with resizes that compute only what is kept, at the cost of a rounding in a few pixels."""
+        steps = (replace(step, crops_first=True) if isinstance(step, _Resize) else step for step in self.steps)
+        return replace(self, steps=tuple(steps))
 
     def apply(self, image: Any) -> Array:
         """Return a Pillow image's pixels after the steps: uint8, or float32 from 0 to 255 after an interpolation."""

@@ -13,3 +13,15 @@ def test_skipping_cropped_columns_changes_no_pixel():
         image = Image.fromarray(random.integers(0, 256, (original[1], original[0], 3), np.uint8))
         pixels = Plan(size=original).resized(size, resample).window(1, 2, (size[0] - 3, size[1] - 3)).apply(image)
         assert np.array_equal(pixels, np.asarray(image.resize(size, resample))[2:-1, 1:-2]), (original, size, resample)
+
+
+def test_cropping_first_moves_few_pixels_and_those_barely():
+    random = np.random.default_rng(1)
+    differences = []
+    for _ in range(300):
+        original, size = (tuple(random.integers(20, 200, 2).tolist()) for _ in range(2))
+        image = Image.fromarray(random.integers(0, 256, (original[1], original[0], 3), np.uint8))
+        plan = Plan(size=original).resized(size, int(random.integers(6))).centre_cropped((size[0] // 2, size[1] - 3))
+        differences.append(np.abs(plan.apply(image).astype(int) - plan.cropping_first().apply(image)).ravel())
+    assert np.concatenate(differences).max() <= 2
+    assert np.count_nonzero(np.concatenate(differences)) < 0.002 * sum(map(len, differences))
