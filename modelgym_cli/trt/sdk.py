@@ -50,11 +50,23 @@ _REPAIRS = (
     "fused-matmul",
     # Quantized files and uint8
     # Forms that depend on the data and need not
+    "short-loops",
+    "sequences",
+    "constant-compress",
+    "partial-sort",
     # Operators that TensorRT lacks
+    "scatter-nd-reduction",
+    "dft",
+    "col2im",
+    "antialiased-resize",
     "attention-forms",
     "onnx-definition",
 )
-_RTX_REPAIRS: tuple[str, ...] = ()
+_RTX_REPAIRS: tuple[str, ...] = (
+    "masked-assignment",
+    "constant-non-zero",
+    "scatter-elements-reduction",
+)
 # NVIDIA's operator table lists most of these as supported. But the ONNX parser, which all the SDKs share, refuses the
 # type, or expands the operator with fp32 constants that a strongly typed network rejects.
 _FP32_ONLY = ("Celu", "MeanVarianceNormalization", *(f"{op} with sequence_lens" for op in ("GRU", "LSTM", "RNN")))

@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterable, Iterator
 import onnx_ir as ir
 
 from modelgym_cli.graph.analysis.magnitudes import Magnitudes, is_float
+from modelgym_cli.graph.analysis.transforms import is_transform
 from modelgym_cli.graph.editing import CONTROL_FLOW, MATMULS_AND_CONVS, MOVES_VALUES, inputs_of, op_of, users_of
 
 PRODUCTS = frozenset({"Einsum", "Gemm", "MatMul"})
@@ -50,9 +51,11 @@ class Dataflow:
         attention_layers, self.attention = self._find_attention()
         """The nodes around attention's MatMuls, which TensorRT fuses only if all have one type."""
         self.layers = attention_layers | {node for node in self.nodes if self._has_weights(node)}
+        self.layers -= {node for node in self.nodes if is_transform(node)}
         self.hidden = self.downstream(results_of(self.layers), lambda _: True)
         """The tensors that a layer has had a part in."""
-        self.layers |= {node for node in self.nodes if op_of(node) in PRODUCTS and self.hidden_operands(node)}
+        products = [node for node in self.nodes if op_of(node) in PRODUCTS and not is_transform(node)]
+        self.layers |= {node for node in products if self.hidden_operands(node)}
 
     def downstream(self, values: Iterable[ir.Value], through: NodeFilter) -> set[ir.Value]:
         """Return these tensors, and those computed from them by nodes that `through` accepts."""

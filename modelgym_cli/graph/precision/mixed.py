@@ -20,6 +20,7 @@ from modelgym_cli.errors import InputError, choices_hint
 from modelgym_cli.formats.rewrite_report import KeptNode, SdkCapabilities
 from modelgym_cli.graph.analysis.dataflow import SELECTS_VALUES, Dataflow
 from modelgym_cli.graph.analysis.magnitudes import Magnitudes, is_float
+from modelgym_cli.graph.analysis.transforms import is_transform
 from modelgym_cli.graph.editing import READS_SHAPE_ONLY, inputs_of, op_of, opset_of, tensors_of
 from modelgym_cli.graph.precision.cast import apply_types
 from modelgym_cli.graph.precision.exact import DECISIONS, find_exact_nodes
@@ -196,6 +197,8 @@ def _touches_no_activation(node: ir.Node, facts: _GraphFacts) -> _KeepWider | No
 def _operator_needs_accuracy(node: ir.Node, facts: _GraphFacts) -> _KeepWider | None:
     if op_of(node) in _NEEDS_ACCURACY:
         return _KeepWider(reason=_NEEDS_ACCURACY[op_of(node)])
+    if is_transform(node):
+        return _KeepWider(reason="stands for a DFT, a resize or a scatter, whose long sums need fp32")
     return None
 
 

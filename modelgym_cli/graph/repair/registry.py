@@ -11,14 +11,23 @@ from modelgym_cli.graph.repair.lineage import Lineage, producers_by_node
 from modelgym_cli.graph.repair.normalize import normalize, remove_unused
 from modelgym_cli.graph.repair.rule import Declined, Replacement, Rule, Writer
 from modelgym_cli.graph.repair.rules import (
+    antialiased_resize,
     attention_forms,
+    col2im,
+    constant_selection,
     definitions,
+    dft,
     embed_layer_norm,
     fused_attention,
     fused_conv,
     fused_gelu,
     fused_gemm,
     fused_matmul,
+    masked_assignment,
+    partial_sort,
+    scatter_reduction,
+    sequences,
+    short_loops,
     skip_layer_norm,
 )
 
@@ -34,7 +43,18 @@ RULES: tuple[Rule, ...] = (
     fused_matmul.RULE,
     # Quantized files and uint8
     # Forms that depend on the data and need not
+    short_loops.RULE,
+    sequences.RULE,
+    masked_assignment.RULE,
+    constant_selection.NON_ZERO,
+    constant_selection.COMPRESS,
+    partial_sort.RULE,
     # Operators that TensorRT lacks
+    scatter_reduction.ND,
+    scatter_reduction.ELEMENTS,
+    dft.RULE,
+    col2im.RULE,
+    antialiased_resize.RULE,
     attention_forms.RULE,
     definitions.RULE,
 )
