@@ -200,7 +200,8 @@ class _Selection:
         return copies[values]
 
     def _selects(self, node: ir.Node) -> bool:
-        if op_of(node) != "GatherND" or node.attributes.get_int("batch_dims", 0) or node.inputs[0] in self.dependents:
+        is_plain = op_of(node) == "GatherND" and node.attributes.get_int("batch_dims", 0) == 0
+        if not is_plain or node.inputs[0] in self.dependents:
             return False
         return _is_same(_mask_of(node.inputs[1]), self._mask)
 
