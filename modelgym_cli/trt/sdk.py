@@ -61,6 +61,7 @@ _REPAIRS = (
     "antialiased-resize",
     "attention-forms",
     "onnx-definition",
+    "constant-folding",
 )
 _RTX_REPAIRS: tuple[str, ...] = (
     "masked-assignment",

@@ -14,6 +14,7 @@ from modelgym_cli.graph.repair.rules import (
     antialiased_resize,
     attention_forms,
     col2im,
+    constant_folding,
     constant_selection,
     definitions,
     dft,
@@ -57,6 +58,7 @@ RULES: tuple[Rule, ...] = (
     antialiased_resize.RULE,
     attention_forms.RULE,
     definitions.RULE,
+    constant_folding.RULE,
 )
 
 

@@ -35,7 +35,7 @@ def test_a_file_that_build_refuses_is_still_described():
 def test_a_file_with_no_such_node_is_read_without_the_onnx_package():
     script = """if True:
         import sys
-        sys.modules.update(onnx=None, onnx_ir=None)
         from modelgym_cli import inspect_file
-        assert all(inspect_file(path).unsupported_nodes == () for path in sys.argv[1:])"""
+        assert all(inspect_file(path).unsupported_nodes == () for path in sys.argv[1:])
+        assert not {"onnx", "onnx_ir"} & sys.modules.keys()"""
     subprocess.run([sys.executable, "-c", script, graphs.encoder("e.onnx"), graphs.convnet("c.onnx")], check=True)

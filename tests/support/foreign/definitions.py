@@ -1,6 +1,6 @@
 """Operators of ONNX's own that TensorRT lacks, or takes only in some forms."""
 
-from tests.support.graphs import i64, normal, write
+from tests.support.graphs import f32, i64, normal, write
 
 
 def attention(path, attributes="<softcap = 2.0>", size=16, outputs=""):
@@ -19,7 +19,17 @@ def center_crop(path, axes="[2, 3]", shape=(6, 12)):
     return []
 
 
+def mel_filters(path):
+    text = """g (float[n, 33] x) => (float[n, 8] y) {
+        filters = MelWeightMatrix(bins, length, rate, low, high)
+        y = MatMul(x, filters)
+    }"""
+    write(path, text, bins=i64(8), length=i64(64), rate=i64(8000), low=f32(0), high=f32(4000))
+    return []
+
+
 GRAPHS = {
+    "mel-filters": mel_filters,
     "softcap": attention,
     # In an fp32 build this one has no kernel either.
     "plain-attention": lambda path: attention(path, attributes=""),
