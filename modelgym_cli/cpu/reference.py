@@ -7,6 +7,7 @@ from modelgym_cli.cpu.model import CpuModel
 from modelgym_cli.graph.analysis.output_layout import OutputTracer
 from modelgym_cli.graph.analysis.output_roles import find_roles, is_named_as_class_scores
 from modelgym_cli.graph.precision.probes import shape_outputs
+from modelgym_cli.graph.repair.rounding import unrounded
 from modelgym_cli.graph.source import Source
 from modelgym_cli.metrics.expected import Expected, OutputKind, Role
 from modelgym_cli.settings.budget import Budget
@@ -15,7 +16,7 @@ from modelgym_cli.tensors.feeds import Feed, shapes_of
 
 
 class Reference:
-    """The source model in fp32, as its file has it."""
+    """The source model in fp32, as its file has it. Only the activations of integer operators are left unrounded."""
 
     def __init__(self, source: Source, noise: float, budget: Budget | None = None) -> None:
         """Load the model.
@@ -27,6 +28,7 @@ class Reference:
                 hold answers, the first that could is taken for class scores.
         """
         budget = budget or Budget()
+        source = unrounded(source)
         self._signature = source.signature
         self._outputs = budget.judged_outputs([spec.name for spec in source.signature.outputs])
         self._needs_answers = budget.min_agreement is not None

@@ -96,7 +96,7 @@ def known_ranges(signature: Signature, settings: ShapeSettings) -> Ranges:
     _check_role_flags(signature.inputs, settings, roles, stated)
     ranges = dict(stated)
     for axis, role in roles.items():
-        if axis in stated:
+        if axis in stated or (role == AxisRole.SEQUENCE and _is_unsized_audio(axis, signature, settings)):
             continue
         sizes = _inherited_range(axis, roles, stated) or _default_range(role, signature.axis_limits.get(axis), settings)
         if sizes is not None:
@@ -215,6 +215,12 @@ def _split_into_axes(spec: TensorSpec, bounds: ShapeProfile) -> Iterator[_Stated
 
 
 # Ranges for the other axes
+
+
+def _is_unsized_audio(axis: str, signature: Signature, settings: ShapeSettings) -> bool:
+    """Return whether the axis counts a waveform's samples, and nothing says how many. They are not tokens."""
+    recorded = signature.axis_limits.get(axis, AxisLimit()).default
+    return axis in signature.audio_axes and not (settings.seq_len or recorded)
 
 
 def _inherited_range(axis: str, roles: AxisRoles, stated: Ranges) -> AxisRange | None:

@@ -1,5 +1,6 @@
 """Describes a model's inputs and outputs."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Self
@@ -8,13 +9,15 @@ from modelgym_cli.files.json_records import from_record
 
 # A size, the name of a dynamic axis, or None for a dynamic axis without a name.
 Axis = int | str | None
+# What exporters and hand-edited files put on every dynamic axis alike, so that it does not make two of them equal.
+_NO_NAME = re.compile(r"[?*_.-]*|-1|none|null|unk|unknown|undefined|any|dyn|dynamic", re.IGNORECASE)
 
 
 def axis_named(stated: int | str | None) -> Axis:
     """Return the axis that a file states. Some exporters write a dynamic axis as -1, or name every one '?'."""
     if isinstance(stated, int):
         return None if stated < 0 else stated
-    return None if stated in ("", "?", "-1", "None") else stated
+    return None if stated is None or _NO_NAME.fullmatch(stated.strip()) else stated
 
 
 @dataclass(frozen=True)
@@ -105,6 +108,8 @@ class Signature:
     """The limits of dynamic axes, by axis name."""
     value_ranges: Mapping[str, ValueRange] = field(default_factory=dict)
     """The valid values of inputs, by input name."""
+    audio_axes: frozenset[str] = frozenset()
+    """The dynamic axes that count a waveform's samples, for which no default size makes sense."""
 
     @property
     def padding_mask(self) -> TensorSpec | None:

@@ -49,6 +49,11 @@ _REPAIRS = (
     "fused-attention",
     "fused-matmul",
     # Quantized files and uint8
+    "integer-operators",
+    "qdq-pairs",
+    "float-activations",
+    "uint8-operators",
+    "uint8-casts",
     # Forms that depend on the data and need not
     "short-loops",
     "sequences",

@@ -19,6 +19,9 @@ def advice_for(cause: Blame, request: VerifyRequest, expectation: Expectation) -
             "The engine normalizes images otherwise than the model's processor, or --mean and --std, say. "
             "Build it again, or give verify the --processor, or the --mean and --std, that the build had."
         )
+    if cause == Blame.DEQUANTIZATION:
+        step = "Try real samples with --data, or build" if request.data is None else "Build"
+        return f"With float activations, this is no longer the file's model. {step} from the float model."
     if cause == Blame.ONNX:
         return "The two ONNX files do not compute the same thing."
     if expectation.is_stale:

@@ -168,6 +168,8 @@ def _locate(
         return Location(
             node=None, op=None, trials=0, remark="The fault is in the normalization, before the first node."
         )
+    if stage == StageName.DEQUANTIZATION:
+        return Location(node=None, op=None, trials=0, remark="The file's rounding hides where the fault is.")
     if recipe is not None and stage == StageName.GRAPH:
         return Locator(source, recipe, simulate, failure).locate_in_graph(other_cases)
     if recipe is not None and stage == StageName.ENGINE:

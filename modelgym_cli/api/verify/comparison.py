@@ -8,6 +8,7 @@ import numpy as np
 
 from modelgym_cli import progress
 from modelgym_cli.api.verify.cases import Case, Cases
+from modelgym_cli.api.verify.dequantization import DequantizationCheck
 from modelgym_cli.api.verify.expectation import Expectation
 from modelgym_cli.api.verify.invariants import invariants_of
 from modelgym_cli.api.verify.neighbours import (
@@ -25,6 +26,7 @@ from modelgym_cli.api.verify.stages import Stage
 from modelgym_cli.api.verify.under_test import ModelUnderTest
 from modelgym_cli.cpu.reference import Reference
 from modelgym_cli.errors import InputError
+from modelgym_cli.graph.repair.rounding import computes_in_integers
 from modelgym_cli.graph.source import Source
 from modelgym_cli.metrics.expected import Expected, ignoring_padding
 from modelgym_cli.metrics.scorecard import Criteria
@@ -64,12 +66,15 @@ class Comparison:
         built, expected = expectation.built_io.image, expectation.io.image
         self._normalization = NormalizationCheck(built, expected) if built and expected else None
         self._reference = Reference(source, expectation.tolerances.noise, request.budget)
+        self._dequantization = DequantizationCheck(source, request.seed) if computes_in_integers(source.model) else None
         self._noise = NoiseCheck(source, request.seed, draws_its_own=self.engine_ran or pytorch is not None)
         self.criteria = Criteria(tolerances=expectation.tolerances, budget=request.budget, allclose=request.tolerance)
         self.stages = {
             name: Stage(name, description, self.criteria, keep_outputs=request.save_failure is not None)
             for name, description in self._describe_stages().items()
         }
+        if stage := self.stages.get(StageName.DEQUANTIZATION):
+            stage.noise = Stage(stage.name, "the file's rounding", self.criteria, keep_outputs=False)
         self.cases = 0
         self.samples = 0
         self.notes = self._noise.notes()
@@ -85,6 +90,8 @@ class Comparison:
             stages[StageName.SOURCE] = "the ONNX file against PyTorch"
         if self._normalization:
             stages[StageName.NORMALIZATION] = "the graph's normalization of uint8 pixels, against the source's"
+        if self._dequantization:
+            stages[StageName.DEQUANTIZATION] = "the model with float activations, against the file with 8-bit ones"
         if self._expectation.simulation:
             stages[StageName.GRAPH] = f"the {self._expectation.precision} graph, simulated on the CPU"
         if self._under_test and self._under_test.is_engine:
@@ -106,6 +113,8 @@ class Comparison:
             for case in cases:
                 self._run_case(case)
                 advance(1)
+        if self._dequantization:
+            self.notes += self._dequantization.notes()
 
     def _run_case(self, case: Case) -> None:
         expected = self._run_reference(case)
@@ -115,6 +124,7 @@ class Comparison:
             self.stages[StageName.SOURCE].add(case, _as_plain(expected, self._pytorch.run(case.feed)), expected.outputs)
         if self._normalization:
             self.stages[StageName.NORMALIZATION].add(case, *self._normalization.compare(case.feed))
+        self._check_dequantization(case, expected)
         if simulation := self._expectation.simulation:
             self._compare(StageName.GRAPH, case, expected, simulation.run(case.feed))
             if not self._under_test:
@@ -154,6 +164,16 @@ class Comparison:
         if Precision(self._expectation.precision).is_quantized or self._packing:
             expected, actual = ignoring_padding(expected, actual)
         self.stages[stage].add(case, expected, actual)
+
+    def _check_dequantization(self, case: Case, expected: Expected) -> None:
+        if not self._dequantization:
+            return
+        stage = self.stages[StageName.DEQUANTIZATION]
+        assert stage.noise is not None
+        against_file, of_noise = self._dequantization.compare(case.feed, expected)
+        stage.add(case, *against_file)
+        for pair in of_noise:
+            stage.noise.add(case, *pair)
 
     def _check_repeats(self, engine: ModelUnderTest, case: Case, expected: Expected, first_run: Feed) -> None:
         # An output with NaN in it has failed already, and would only fail again here.

@@ -13,8 +13,11 @@ from modelgym_cli.metrics.tolerances import (
     NORMALIZATION_LIMIT,
     PADDING_ALLOWANCE,
     PADDING_LIMIT,
+    ROUNDING_ALLOWANCE,
+    ROUNDING_CEILING,
     SHARE_AGAINST_ITSELF,
     SIMULATION_ALLOWANCE,
+    tolerances_for,
 )
 from modelgym_cli.settings.budget import Budget
 from modelgym_cli.tensors.feeds import Feed
@@ -38,9 +41,14 @@ class Stage:
     def __init__(self, name: StageName, description: str, criteria: Criteria, keep_outputs: bool) -> None:
         self.name = name
         self.scorecards: dict[str, Scorecard] = {}
+        self.noise: Stage | None = None
+        """Differences that are known to be harmless, for a stage whose limit goes by them."""
         self._description = description
         # The budget says what may be lost against the source, and not how far an engine may stray from itself.
         self._criteria = criteria if name in _AGAINST_THE_SOURCE else replace(criteria, budget=Budget())
+        if name == StageName.DEQUANTIZATION:
+            # --atol and --rtol are for the engine too. Here the file's noise is the only fair limit.
+            self._criteria = replace(self._criteria, allclose=None)
         self._keep_outputs = keep_outputs
         self._worst_severity: dict[str, float] = {}
         self._worst_run: dict[str, Evidence] = {}
@@ -115,6 +123,10 @@ class _Judge:
             return self._export_limit
         if stage == StageName.NORMALIZATION:
             return NORMALIZATION_LIMIT
+        if noise := self._stages[stage].noise:
+            # Only fp32 arithmetic stands between the two where rounding moves nothing.
+            allowed = max(ROUNDING_ALLOWANCE * (noise.worst_error(output) or 0), tolerances_for("fp32", False).floor)
+            return min(allowed, ROUNDING_CEILING)
         if stage == StageName.GRAPH:
             return self._tolerances.ceiling
         if stage in (StageName.PADDING, StageName.NEIGHBOURS):
@@ -142,6 +154,8 @@ class _Judge:
             return Blame.EXPORT
         if stage.name == StageName.NORMALIZATION:
             return Blame.NORMALIZATION
+        if stage.name == StageName.DEQUANTIZATION:
+            return Blame.DEQUANTIZATION
         if stage.name == StageName.GRAPH:
             return Blame.PRECISION
         if stage.name in _OF_PACKING:

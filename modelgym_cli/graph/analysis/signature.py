@@ -35,6 +35,7 @@ _INTEGER_ARITHMETIC = frozenset(
     {"Add", "Cast", "Concat", "Div", "Max", "Min", "Mod", "Mul", "Neg", "ReduceProd", "Sub"}
 )
 _KEEPS_VALUES = MOVES_VALUES | {"Cast"}
+_KEEPS_WAVEFORM = _KEEPS_VALUES | {"Add", "Concat", "Div", "Mul", "Pad", "Sub"}
 _KEEPS_SIZE = frozenset({"Cast", "Identity", "Reshape", "Squeeze", "Unsqueeze"})
 # ONNX Runtime's fused embedding. For its words, segments and positions: where it takes the indices, and the table.
 _EMBEDDING = "com.microsoft::EmbedLayerNormalization"
@@ -57,7 +58,7 @@ def read_signature(model: ir.Model) -> Signature:
         ranges |= recorded.value_ranges
         limits |= recorded.axis_limits
     outputs = tuple(_spec(value) for value in model.graph.outputs)
-    return Signature(tuple(inputs.values()), outputs, limits, ranges)
+    return Signature(tuple(inputs.values()), outputs, limits, ranges, _audio_axes(inputs))
 
 
 def dtype_name(dtype: ir.DataType | None) -> str:
@@ -95,6 +96,24 @@ def _decides_shapes(value: ir.Value) -> bool:
         return False
     uses = _uses_through(value, MOVES_VALUES | _INTEGER_ARITHMETIC)
     return any(index in _SHAPE_OPERANDS.get(op_of(node), ()) for node, index in uses)
+
+
+def _audio_axes(inputs: Mapping[ir.Value, TensorSpec]) -> frozenset[str]:
+    """Return the last axis of each float input that has one channel and is cut into frames."""
+    axes = set()
+    for value, spec in inputs.items():
+        last = spec.dynamic_axes().get(len(spec.axes) - 1)
+        has_one_channel = len(spec.axes) <= 2 or spec.axes[1:-1] == (1,)
+        if last and spec.is_float and has_one_channel:
+            uses = _uses_through(value, _KEEPS_WAVEFORM)
+            if any(index == 0 and _cuts_into_frames(node) for node, index in uses):
+                axes.add(last)
+    return frozenset(axes)
+
+
+def _cuts_into_frames(node: ir.Node) -> bool:
+    strides = node.attributes.get_ints("strides", (1,)) if op_of(node) == "Conv" else (1,)
+    return op_of(node) == "STFT" or (len(strides) == 1 and strides[0] > 1)
 
 
 def _value_range(value: ir.Value) -> ValueRange | None:

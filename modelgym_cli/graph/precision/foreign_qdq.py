@@ -38,7 +38,7 @@ def legalize_qdq(model: ir.Model) -> list[str]:
     What cannot be converted is an error that names its nodes.
     """
     nodes = list(model.graph.all_nodes())
-    integer_nodes = [node for node in nodes if node.op_type.startswith(_INTEGER_OPERATOR_PREFIXES)]
+    integer_nodes = [node for node in nodes if is_integer_operator(node)]
     if integer_nodes:
         raise _refusal("uses ONNX Runtime's integer operators", integer_nodes)
     _move_to_standard_domain(nodes)
@@ -65,6 +65,11 @@ def legalize_qdq(model: ir.Model) -> list[str]:
     if asymmetric:
         notes.append(f"{asymmetric} uint8 or asymmetric tensors are now symmetric int8, which can cost one bit each.")
     return notes
+
+
+def is_integer_operator(node: ir.Node) -> bool:
+    """Return whether the node is one that ONNX Runtime's quantizers write in place of a float operator."""
+    return node.op_type.startswith(_INTEGER_OPERATOR_PREFIXES)
 
 
 def _with_op(nodes: Sequence[ir.Node], op: str) -> list[ir.Node]:

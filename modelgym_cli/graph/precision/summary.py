@@ -7,7 +7,7 @@ import onnx_ir as ir
 from modelgym_cli.formats.rewrite_report import FloatLayer, QuantizationReport
 from modelgym_cli.graph.analysis.weight_layers import WEIGHT_LAYER_OPS
 from modelgym_cli.graph.editing import QDQ, READS_SHAPE_ONLY, inputs_of, op_of
-from modelgym_cli.graph.precision.foreign_qdq import dequantized_operands
+from modelgym_cli.graph.precision.foreign_qdq import dequantized_operands, is_integer_operator
 from modelgym_cli.graph.precision.qdq import FP8
 
 FLOAT_LABELS = {ir.DataType.FLOAT: "fp32", ir.DataType.FLOAT16: "fp16", ir.DataType.BFLOAT16: "bf16"}
@@ -42,7 +42,7 @@ def source_precision(model: ir.Model) -> str | None:
 def effective_precision(model: ir.Model) -> str:
     """Return the least accurate type that the graph computes in."""
     stored = {inputs_of(node)[0].dtype for node in model.graph.all_nodes() if node.op_type == "DequantizeLinear"}
-    if stored:
+    if stored or any(map(is_integer_operator, model.graph.all_nodes())):
         return "fp8" if FP8 in stored else "int8"
     counts = count_float_types(model)
     return next((label for label in ("bf16", "fp16") if counts[label]), "fp32")

@@ -8,6 +8,7 @@ from modelgym_cli.errors import InputError, first_line
 from modelgym_cli.graph.checking import checker_error, infer_shapes
 from modelgym_cli.graph.editing import Editor, op_of, opset_of
 from modelgym_cli.graph.repair.opset import convert_opset
+from modelgym_cli.graph.repair.sloppy import forget_empty_axis_names, write_validly
 
 # From here on Softmax, Squeeze and Clip have today's meaning, and Q/DQ can be per channel.
 _OLDEST_OPSET = 13
@@ -34,6 +35,7 @@ def normalize(model: ir.Model) -> None:
         common.TopologicalSortPass()(model)
     except (ValueError, ir.passes.PassError) as error:
         raise _invalid(first_line(error)) from error
+    forget_empty_axis_names(model)
     if 0 < opset_of(model) < (oldest := _oldest_opset(model)):
         convert_opset(model, oldest)
     common.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(model)
@@ -41,6 +43,9 @@ def normalize(model: ir.Model) -> None:
     remove_unused(model)
     _name_nodes(model)
     infer_shapes(model)
+    if write_validly(model):
+        remove_unused(model)
+        infer_shapes(model)
     # TensorRT plugins are often written in the standard domain, where the checker refuses them.
     if not has_unknown_operators(model) and (fault := checker_error(model)):
         raise _invalid(fault)

@@ -19,21 +19,30 @@ from modelgym_cli.graph.repair.rules import (
     definitions,
     dft,
     embed_layer_norm,
+    float_activations,
     fused_attention,
     fused_conv,
     fused_gelu,
     fused_gemm,
     fused_matmul,
+    integer_operators,
     masked_assignment,
     partial_sort,
+    qdq_pairs,
     scatter_reduction,
     sequences,
     short_loops,
     skip_layer_norm,
+    uint8_casts,
+    uint8_operators,
 )
 
 # Each may rely on those before it.
 RULES: tuple[Rule, ...] = (
+    # Quantized files. The first writes some of ONNX Runtime's float operators.
+    integer_operators.RULE,
+    qdq_pairs.RULE,
+    float_activations.RULE,
     # ONNX Runtime's own operators
     fused_conv.RULE,
     fused_gemm.RULE,
@@ -42,7 +51,6 @@ RULES: tuple[Rule, ...] = (
     fused_gelu.RULE,
     fused_attention.RULE,
     fused_matmul.RULE,
-    # Quantized files and uint8
     # Forms that depend on the data and need not
     short_loops.RULE,
     sequences.RULE,
@@ -59,6 +67,9 @@ RULES: tuple[Rule, ...] = (
     attention_forms.RULE,
     definitions.RULE,
     constant_folding.RULE,
+    # Any rule above may leave operators on uint8.
+    uint8_operators.RULE,
+    uint8_casts.RULE,
 )
 
 

@@ -50,7 +50,7 @@ def test_onnx_runtimes_asymmetric_qdq_is_converted(kind):
     assert TensorRTBuilder().build("q.onnx").manifest.precision.effective == "int8"
 
 
-def test_integer_operators_are_named_with_what_to_supply():
+def test_integer_operators_that_no_rule_has_repaired_are_named_with_what_to_supply():
     quantization.quantize_dynamic(graphs.mlp("m.onnx"), "q.onnx")
     with pytest.raises(InputError, match=r"(?s)MatMulInteger.*float model"):
         rewritten("q.onnx")

@@ -1,0 +1,58 @@
+import numpy as np
+import pytest
+
+from modelgym_cli import InputError, ShapeSettings
+from modelgym_cli.cpu.model import CpuModel
+from modelgym_cli.graph.repair.normalize import normalize
+from modelgym_cli.graph.source import Source
+from modelgym_cli.tensors.profiles import resolve_profiles
+from tests.support.foreign.quant import flat_stft, old_group_normalization, question_marks
+from tests.support.graphs import i64, normal, run_exact, write
+
+
+def normalized(path):
+    model = Source.open(path).model
+    normalize(model)
+    return model
+
+
+@pytest.mark.parametrize("name", ["?", "??", "-1", "None", "unk", "Dynamic", "*", " "])
+def test_a_name_that_is_none_does_not_tie_two_axes(name):
+    path = question_marks("m.onnx", name)
+    assert Source.open(path).signature.inputs[0].shape == (None, 3, None, None)
+    shape = normalized(path).graph.inputs[0].shape
+    assert [shape[axis].value for axis in (0, 2, 3)] == [None] * 3
+
+
+def test_a_real_name_does():
+    assert normalized(question_marks("m.onnx", "side")).graph.inputs[0].shape[2:] == ("side", "side")
+
+
+@pytest.mark.parametrize(("save", "shape"), [(flat_stft, (3, 256)), (old_group_normalization, (3, 6, 4, 5))])
+def test_the_valid_form_gives_what_onnx_runtime_makes_of_the_file(save, shape):
+    path, x = save("m.onnx"), normal(*shape)
+    actual = CpuModel.exact(normalized(path)).run({"x": x})
+    np.testing.assert_allclose(actual["y"], run_exact(path, x=x)["y"], atol=1e-5, strict=True)
+
+
+def test_an_old_group_normalization_with_a_scale_for_each_channel():
+    x = normal(3, 6, 4, 5)
+    groups = x.reshape(3, 2, -1)
+    normed = (groups - groups.mean(-1, keepdims=True)) / np.sqrt(groups.var(-1, keepdims=True) + 0.1)
+    expected = normed.reshape(x.shape) * normal(6, 1, 1) + normal(6, 1, 1, seed=1)
+    actual = CpuModel.exact(normalized(old_group_normalization("m.onnx", scales=6))).run({"x": x})
+    np.testing.assert_allclose(actual["y"], expected, atol=1e-5)
+
+
+def test_a_waveform_gets_no_default_length():
+    def signature(stride):
+        text = f"""g (float[batch, sequence] x) => (float[batch, 4, frames] y) {{
+            mono = Unsqueeze(x, one)
+            y = Conv<strides = [{stride}]>(mono, w)
+        }}"""
+        return Source.open(write("m.onnx", text, one=i64([1]), w=normal(4, 1, 16))).signature
+
+    with pytest.raises(InputError, match="--dim sequence=MIN:OPT:MAX"):
+        resolve_profiles(signature(stride=8), ShapeSettings())
+    assert resolve_profiles(signature(stride=8), ShapeSettings(seq_len=576))[0]["x"].max[1] == 576
+    assert resolve_profiles(signature(stride=1), ShapeSettings())[0]["x"].max[1] == 128
