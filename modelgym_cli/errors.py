@@ -2,10 +2,12 @@
 
 import difflib
 import importlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from types import ModuleType
 
 _NAMES_SHOWN = 12
+_NODES_SHOWN = 3
 
 
 class MgymError(Exception):
@@ -18,6 +20,8 @@ class MgymError(Exception):
 
     exit_code = 4
     """What the `mgym` command exits with when this error ends it."""
+    refusal: "Refusal | None" = None
+    """Set while the error is about a graph that TensorRT cannot take, and is yet to be traced to the user's file."""
 
     def __init__(self, message: str, hint: str = "") -> None:
         super().__init__(message, hint)
@@ -52,6 +56,40 @@ class MissingDependencyError(UnavailableError, ImportError):
 
 class ToolError(MgymError):
     """TensorRT, ONNX Runtime or the exporter failed on a valid input."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Refusal:
+    """Why a graph does not build, in parts, so that it can be told again with other nodes and better advice."""
+
+    lead: str
+    """The message's first words, which the nodes follow."""
+    cause: str
+    hint: str
+    nodes: Mapping[str, str] = field(default_factory=dict)
+    """The operators of the nodes at fault, by name, as far as they are known."""
+    inputs: tuple[str, ...] = ()
+    """The inputs that would have to be constants."""
+    may_be_precision: bool = False
+    """Whether the types or the speed rewrites that mgym chose could be the cause."""
+    is_crash: bool = False
+
+    def message(self, culprit: str) -> str:
+        """Return the message, with these words for what is at fault."""
+        return f"{self.lead} {culprit}. {self.cause}".strip()
+
+    def as_error(self, kind: type[MgymError]) -> MgymError:
+        """Return an error of this kind that carries the refusal."""
+        culprit = nodes_text([f"the node '{name}' ({op})" for name, op in self.nodes.items()])
+        error = kind(self.message(culprit), self.hint)
+        error.refusal = self
+        return error
+
+
+def nodes_text(nodes: Sequence[str]) -> str:
+    """Join the descriptions of the first few nodes for a message. With none, the whole graph is meant."""
+    hidden = len(nodes) - _NODES_SHOWN
+    return (", ".join(nodes[:_NODES_SHOWN]) or "the graph") + (f" and {hidden} more" if hidden > 0 else "")
 
 
 def install_command(extra: str) -> str:

@@ -20,6 +20,8 @@ def pytest_runtest_setup(item):
 @pytest.fixture(autouse=True)
 def in_empty_folder(tmp_path, tmp_path_factory, monkeypatch):
     monkeypatch.setenv("MGYM_CACHE", str(tmp_path_factory.getbasetemp() / "cache"))
+    # Explaining a refusal starts a process and makes trial builds. The tests of that ask for it.
+    monkeypatch.setenv("MGYM_EXPLAIN_SECONDS", "0")
     monkeypatch.chdir(tmp_path)
 
 

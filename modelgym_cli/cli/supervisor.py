@@ -10,6 +10,7 @@ import tempfile
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import NoReturn
 
@@ -17,7 +18,7 @@ from modelgym_cli.cli.status import worker_status
 from modelgym_cli.cli.terminal import Terminal
 from modelgym_cli.errors import ToolError, UnavailableError
 from modelgym_cli.files.outputs import remove_partial_files, scratch_folder
-from modelgym_cli.jobs.process import die_with_parent, signal_name
+from modelgym_cli.jobs.process import LAST_WORDS, die_with_parent, signal_name
 
 _STOP_SIGNALS = {signal.SIGINT: "Interrupted", signal.SIGTERM: "Terminated", signal.SIGHUP: "Hung up"}
 # Shells give a command that a signal stopped this exit code plus the signal's number.
@@ -31,6 +32,11 @@ class _Ending:
     """The worker's exit code, or minus the number of the signal that killed it."""
     stopped_by: signal.Signals | None = None
     """The signal that asked the supervisor to kill the worker, if one did."""
+
+    @property
+    def is_crash(self) -> bool:
+        """Whether the worker brought its end on itself."""
+        return self.code < 0 and -self.code not in (signal.SIGKILL, *_STOP_SIGNALS)
 
 
 def supervised(work: Callable[[], int], terminal: Terminal) -> int:
@@ -51,6 +57,9 @@ def supervised(work: Callable[[], int], terminal: Terminal) -> int:
             signal.pthread_sigmask(signal.SIG_SETMASK, original_mask)
             _work_and_exit(work, supervisor, scratch)
         ending = _wait_for(worker, watched)
+        if ending.is_crash and (job := next(scratch.glob(f"*/{LAST_WORDS}"), None)):
+            signal.pthread_sigmask(signal.SIG_SETMASK, original_mask)
+            return supervised(partial(_explain_crash, job, ending, terminal), terminal)
     if ending.code >= 0:
         return ending.code
     if output := worker_status.growing_output:
@@ -85,6 +94,17 @@ def _wait_for(worker: int, watched: set[signal.Signals]) -> _Ending:
         ended, status = os.waitpid(worker, os.WNOHANG)
         if ended:
             return _Ending(code=os.waitstatus_to_exitcode(status))
+
+
+def _explain_crash(job: Path, ending: _Ending, terminal: Terminal) -> int:
+    """Find the node on which TensorRT crashed, and report it."""
+    from modelgym_cli.api.build.refusals.inquiry import explain_crash
+
+    terminal.take_over()
+    with terminal.watching():
+        error = explain_crash(job, signal_name(-ending.code))
+    terminal.fail(error.message, error.hint)
+    return error.exit_code
 
 
 def _report_death(ending: _Ending, terminal: Terminal) -> int:

@@ -6,6 +6,8 @@ import signal
 
 # This environment variable tells a job which process started it.
 PARENT_VARIABLE = "MGYM_SEARCH_PID"
+# A process leaves a job file of this name in a scratch folder for as long as that job could explain its crash.
+LAST_WORDS = "if-it-crashes.json"
 _PR_SET_PDEATHSIG = 1
 
 

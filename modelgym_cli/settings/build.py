@@ -1,7 +1,6 @@
 """Everything that a user can ask of one build, as one value."""
 
 import json
-import operator
 import os
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, replace
@@ -56,8 +55,7 @@ class BuildSpec:
                 "The calibration data is a Python iterable, which cannot be saved with a build's settings.",
                 "Save the samples to an .npz file, and give its path.",
             )
-        # `operator.index` makes plain numbers of sizes that were given as NumPy's integers.
-        record: dict[str, Any] = json.loads(json.dumps(asdict(self), default=operator.index))
+        record: dict[str, Any] = json.loads(json.dumps(asdict(self), default=_plain))
         return record
 
     @classmethod
@@ -96,6 +94,11 @@ class BuildSpec:
             *self.builder.to_flags(),
             *flags_for(own),
         ]
+
+
+def _plain(value: Any) -> Any:
+    """Return the JSON value of a setting that was given as a path, or as NumPy's number or array."""
+    return os.fspath(value) if isinstance(value, os.PathLike) else value.tolist()
 
 
 def _with_text_paths(settings: Any, *names: str) -> Any:

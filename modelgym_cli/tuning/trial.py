@@ -70,7 +70,10 @@ def sensitivity(model: str, inputs: str, max_error: float) -> dict[str, Any]:
 def build(model: str, engine: str, spec: Mapping[str, Any]) -> dict[str, Any]:
     """Build an engine. `spec` is what `BuildSpec.to_json` returns."""
     from modelgym_cli.api.build import build_engine
+    from modelgym_cli.api.build.refusals.inquiry import LIMIT_VARIABLE
 
+    # A search expects some of its candidates to fail, and has better uses for its time than to find out why.
+    os.environ.setdefault(LIMIT_VARIABLE, "0")
     return build_engine(BuildSpec.from_json(spec), model, engine).to_json()
 
 

@@ -1,12 +1,15 @@
 """Rewrites a model and compiles it, which gives a plan in memory and its manifest."""
 
 import logging
-from collections.abc import Iterable, Mapping
-from dataclasses import replace
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from modelgym_cli.api.build.packed import PackedBuild
+from modelgym_cli.api.build.refusals.inquiry import explaining
 from modelgym_cli.api.build.weakly_typed import prepare_weakly_typed
 from modelgym_cli.api.compile import compile_model
 from modelgym_cli.errors import InputError, listing
@@ -24,27 +27,54 @@ from modelgym_cli.tensors.ladder import LADDER_PLAN_NAME
 from modelgym_cli.tensors.profiles import Profile, resolve_profiles
 from modelgym_cli.tensors.signature import Signature
 from modelgym_cli.trt.builder.compiler import Compiler
-from modelgym_cli.trt.sdk import load_sdk
+from modelgym_cli.trt.sdk import Sdk, load_sdk
 
 _log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Preparation:
+    """What a build works out from its settings before it rewrites the model."""
+
+    sdk: Sdk
+    recipe: Recipe
+    profiles: Sequence[Profile]
+    """The profiles, in the source's terms."""
+    packing: PackedBuild | None
+
+    @classmethod
+    def of(cls, spec: BuildSpec, source: Source) -> Self:
+        """Resolve the settings for this model and the installed SDK."""
+        profiles = resolve_profiles(source.signature, source.without_removed(spec.shapes))
+        sdk = load_sdk(spec.sdk)
+        precision = spec.precision
+        if spec.builder.dla_core is not None:
+            # The speed rewrites suit a GPU, and would move layers off the DLA.
+            precision = replace(precision, optimize=False)
+        io = resolve_io(spec.io, source, precision.data_options, profiles[0])
+        # The first profile is the general one. Samples are fitted to it, and not to a pinned shape.
+        recipe = Recipe(settings=precision, profile=profiles[0], capabilities=sdk.capabilities, io=io)
+        packing = PackedBuild.of(spec, io.engine_signature(source.signature), profiles) if spec.shapes.pack else None
+        if packing:
+            recipe = replace(recipe, row_length=packing.row_length)
+        return cls(sdk=sdk, recipe=recipe, profiles=profiles, packing=packing)
+
+    def engine_profiles(self, rewritten: Signature) -> list[Profile]:
+        """Return the profiles for the graph that the recipe gives."""
+        if self.packing:
+            return self.packing.plan_profiles(rewritten)
+        return list(self.recipe.io.engine_profiles(self.profiles))
 
 
 def build_plan(
     spec: BuildSpec, source: Source, *, source_hash: str = "", save_onnx: Path | None = None, logger: Any = None
 ) -> tuple[memoryview, Manifest]:
     """Return the plan and its manifest. `save_onnx` also saves the graph that TensorRT is given."""
-    profiles = resolve_profiles(source.signature, source.without_removed(spec.shapes))
-    sdk = load_sdk(spec.sdk)
-    precision = spec.precision
-    if spec.builder.dla_core is not None:
-        # The speed rewrites suit a GPU, and would move layers off the DLA.
-        precision = replace(precision, optimize=False)
-    io = resolve_io(spec.io, source, precision.data_options, profiles[0])
-    # The first profile is the general one. Samples are fitted to it, and not to a pinned shape.
-    recipe = Recipe(settings=precision, profile=profiles[0], capabilities=sdk.capabilities, io=io)
-    packing = PackedBuild.of(spec, io.engine_signature(source.signature), profiles) if spec.shapes.pack else None
-    if packing:
-        recipe = replace(recipe, row_length=packing.row_length)
+    prepared = Preparation.of(spec, source)
+    sdk, recipe, packing = prepared.sdk, prepared.recipe, prepared.packing
+    precision, io = recipe.settings, recipe.io
+    # Named outright, since choosing an SDK starts CUDA, which the process that forks trial builds must not.
+    explained = partial(explaining, replace(spec, sdk=sdk.name), source.files[0])
 
     # The compiler is opened first, so that a setting which it refuses costs no calibration.
     with Compiler(sdk, spec.builder, tf32=precision.tf32, device=spec.device, logger=logger) as compiler:
@@ -54,7 +84,8 @@ def build_plan(
         if compiler.is_weak:
             graph, weak_typing = prepare_weakly_typed(source, recipe)
         else:
-            graph, weak_typing = recipe.apply(source), None
+            with explained():
+                graph, weak_typing = recipe.apply(source), None
         # A file that already has 16-bit or Q/DQ nodes keeps them, so the GPU must support that precision too.
         if graph.report.effective != precision.precision:
             compiler.check_target(graph.report.effective)
@@ -63,11 +94,12 @@ def build_plan(
         signature = read_signature(graph.model)
         if io.fp16:
             refuse_measured_overflow(signature, graph.measurements.peaks)
-        profiles = packing.plan_profiles(signature) if packing else list(io.engine_profiles(profiles))
+        profiles = prepared.engine_profiles(signature)
         _log.info("Building with %s: %s", sdk, _settings_text(graph.report.effective, compiler.effective))
         _log_tensors(signature, profiles)
         _warn_of_known_sdk_bugs(compiler, graph)
-        plan = compile_model(compiler, graph.model, profiles, weak_typing, _plan_name(spec))
+        with nullcontext() if compiler.is_weak else explained(graph.measurements):
+            plan = compile_model(compiler, graph.model, profiles, weak_typing, _plan_name(spec))
 
     exported = ExportMetadata.from_properties(source.model.metadata_props)
     manifest = Manifest(

@@ -4,7 +4,7 @@ from typing import NoReturn
 
 import onnx_ir as ir
 
-from modelgym_cli.errors import InputError, listing
+from modelgym_cli.errors import InputError, Refusal, listing
 from modelgym_cli.graph.editing import all_values, op_of, tensors_of
 from modelgym_cli.graph.precision.retype import to_fp32
 
@@ -33,7 +33,14 @@ def refuse_unsupported_tensors(model: ir.Model) -> None:
 
 
 def _refuse_type(value: ir.Value, hint: str) -> NoReturn:
-    raise InputError(f"The tensor '{value.name}' is of type {str(value.dtype).lower()}, which TensorRT lacks.", hint)
+    nodes = [node for node in (value.producer(), *value.consumers()) if node is not None]
+    refusal = Refusal(
+        lead="TensorRT cannot take",
+        nodes={node.name or "": node.op_type for node in nodes[:1]},
+        cause=f"The tensor '{value.name}' is of type {str(value.dtype).lower()}, which TensorRT lacks.",
+        hint=hint,
+    )
+    raise refusal.as_error(InputError)
 
 
 def narrow_float64(model: ir.Model) -> list[str]:

@@ -6,14 +6,14 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, Self
 
-from modelgym_cli.errors import InputError, ToolError, UnavailableError, install_command, listing
+from modelgym_cli.errors import InputError, UnavailableError, install_command, listing
 from modelgym_cli.formats.tables.table import Table
 from modelgym_cli.settings.builder import BuilderSettings
 from modelgym_cli.settings.flags import flag_name
 from modelgym_cli.tensors.profiles import Profile
 from modelgym_cli.tensors.signature import TensorSpec
 from modelgym_cli.trt.builder.configure import Configuration
-from modelgym_cli.trt.builder.failures import build_failure, check_warnings, parse_failure
+from modelgym_cli.trt.builder.failures import build_failure, check_warnings, parse_failure, shape_input_failure
 from modelgym_cli.trt.builder.monitor import build_monitor
 from modelgym_cli.trt.builder.timing_cache import TimingCache
 from modelgym_cli.trt.builder.weak_typing import WeakTyping, apply_weak_typing, cache_calibrator
@@ -129,7 +129,7 @@ class Compiler:
         parser = self.sdk.api.OnnxParser(network, sdk_logger(self.sdk))
         self._log.errors.clear()
         if not parser.parse_from_file(str(model)):
-            raise parse_failure(self.sdk, parser, self._log)
+            raise parse_failure(self.sdk, parser, self._log, has_gpu=self.gpu is not None)
         if name:
             network.name = name
         tensors = [network.get_input(index) for index in range(network.num_inputs)]
@@ -147,10 +147,7 @@ class Compiler:
         """Refuse an input that TensorRT takes as a shape tensor and mgym does not, as no profile gives its values."""
         known = {spec.name for spec in inputs if spec.holds_shape}
         if unexpected := [tensor.name for tensor in tensors if tensor.is_shape_tensor and tensor.name not in known]:
-            raise ToolError(
-                f"{self.sdk} takes shapes from the values of {listing(unexpected)}, in a way mgym cannot follow.",
-                "Pass the sizes as an integer input of their own, or take them from a tensor's shape.",
-            )
+            raise shape_input_failure(self.sdk, unexpected)
 
     def _add_profiles(self, tensors: Sequence[Any], profiles: Sequence[Profile]) -> None:
         for profile in profiles:
@@ -181,7 +178,7 @@ class Compiler:
             plan = self._builder.build_serialized_network(network, self._config)
         check_warnings(self._log)
         if plan is None:
-            raise build_failure(self.sdk, self._log, operators)
+            raise build_failure(self.sdk, self._log, operators, has_gpu=self.gpu is not None)
         if self._timing_cache:
             self._timing_cache.save()
         return memoryview(plan)

@@ -1,0 +1,1 @@
+"""Finds out which of the user's nodes a build failed on, and which flags get past it."""
