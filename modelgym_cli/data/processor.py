@@ -12,8 +12,9 @@ from modelgym_cli.errors import InputError, first_line, listing
 
 _log = logging.getLogger(__name__)
 
+TOKENIZER = "tokenizer.json"
 PROCESSOR_FILES = (
-    "tokenizer.json",
+    TOKENIZER,
     "tokenizer_config.json",
     "preprocessor_config.json",
     "processor_config.json",
@@ -32,16 +33,19 @@ class Processor:
     """The Hub's branch, tag or commit. None means main."""
     embedded: Mapping[str, dict[str, Any]] = field(default_factory=dict, compare=False)
     """The contents of JSON files, by name, that the model's own metadata stands in for."""
+    own_tokenizer: Path | None = None
+    """The model's own tokenizer.json, where `--processor` names other files."""
 
     @classmethod
     def locate(cls, given: str | None, model: Path | None, recorded: str | None) -> "Processor":
         """Find the processor that `--processor` gave, or else the one that `export` recorded or the model has."""
         if given is not None:
             path = Path(given)
+            own = cls.locate(None, model, recorded).file(TOKENIZER)
             if not path.exists():
                 hub_id, _, revision = given.partition("@")
-                return cls([], hub_id=hub_id, revision=revision or None)
-            return cls([str(path.parent if path.is_file() else path)])
+                return cls([], hub_id=hub_id, revision=revision or None, own_tokenizer=own)
+            return cls([str(path.parent if path.is_file() else path)], own_tokenizer=own)
         if model is None:
             return cls([])
         if recorded:
@@ -54,6 +58,13 @@ class Processor:
 
     def file(self, name: str) -> Path | None:
         """Return the path of one of the processor's files, downloading it if need be, or None if it has none."""
+        found = self._find(name)
+        # Older checkpoints hold only a vocabulary, from which `export` made the model's own tokenizer.json.
+        if found is None and name == TOKENIZER and self.own_tokenizer and self._find("config.json"):
+            return self.own_tokenizer
+        return found
+
+    def _find(self, name: str) -> Path | None:
         if self.hub_id is None:
             candidates = (Path(place, name) for place in self.places)
             return next((path for path in candidates if path.is_file()), None)

@@ -1,21 +1,32 @@
 """Tokenizes text into a model's inputs."""
 
+import copy
 import functools
+import logging
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from enum import StrEnum
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from modelgym_cli.data.joined_texts import JoiningTokenizer, concatenated
-from modelgym_cli.data.processor import Processor, read_settings
+from modelgym_cli.data.processor import TOKENIZER, Processor, read_settings
 from modelgym_cli.errors import InputError, first_line, listing, require
 from modelgym_cli.settings.shapes import AxisRange
 from modelgym_cli.tensors.axes import AxisRole, axis_roles
 from modelgym_cli.tensors.batching import chunks, fill_batch
 from modelgym_cli.tensors.feeds import Array, Feed
 from modelgym_cli.tensors.signature import Signature, TensorSpec, ValueRange
+
+_log = logging.getLogger(__name__)
+
+_MAKE_TOKENIZER = (
+    ". If that has only a vocabulary, save a tokenizer.json in a copy of its folder, with transformers' "
+    "AutoTokenizer.from_pretrained(FOLDER).save_pretrained(FOLDER)"
+)
 
 
 class _Content(StrEnum):
@@ -105,9 +116,19 @@ class TextEncoder:
         ids = concatenated(encoding.ids for encoding in encodings)
         type_ids = concatenated(encoding.type_ids for encoding in encodings) if has_types else None
         is_cut = lengths >= self._max_tokens
-        is_cut[is_cut] = [bool(encodings[index].overflowing) for index in np.flatnonzero(is_cut)]
+        is_cut[is_cut] = [self._was_cut(texts[index], encodings[index]) for index in np.flatnonzero(is_cut).tolist()]
         spanned = list(map(_spanned, texts, encodings)) if with_spans else []
         return Tokens(ids=ids, type_ids=type_ids, lengths=lengths, is_cut=is_cut, spanned=spanned)
+
+    def _was_cut(self, text: Any, encoding: Any) -> bool:
+        # tokenizers 0.23.2 may stop at the limit and report no overflow, so then the text is tokenized whole.
+        return bool(encoding.overflowing) or len(self._unlimited.encode_batch_fast([text])[0]) > self._max_tokens
+
+    @functools.cached_property
+    def _unlimited(self) -> Any:
+        tokenizer = copy.copy(self._tokenizer)
+        tokenizer.no_truncation()
+        return tokenizer
 
     def feed(self, tokens: Tokens, rows: Array, length: int) -> Feed:
         """Return the model's inputs for the texts with these numbers, padded on the right to `length`."""
@@ -233,8 +254,18 @@ def _empty_cache(spec: TensorSpec, rows: int) -> Array:
 
 
 def _load_tokenizer(processor: Processor) -> Any:
+    path = processor.required(TOKENIZER, "Text", _MAKE_TOKENIZER)
+    tokenizer = _read_tokenizer(path)
+    own = processor.own_tokenizer
+    if own and own != path:
+        with suppress(InputError):  # --processor may be there to replace a damaged file.
+            if _read_tokenizer(own).get_vocab() != tokenizer.get_vocab():
+                _log.warning("--processor has another vocabulary than %s, so answers may be wrong.", own)
+    return tokenizer
+
+
+def _read_tokenizer(path: Path) -> Any:
     tokenizers = require("tokenizers", "data", "Reading text")
-    path = processor.required("tokenizer.json", "Text")
     try:
         return tokenizers.Tokenizer.from_file(str(path))
     except Exception as error:  # The library raises plain Exception.
