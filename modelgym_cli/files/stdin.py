@@ -10,6 +10,8 @@ from typing import IO, BinaryIO, TextIO
 from modelgym_cli.errors import InputError
 
 STDIN = Path("-")
+# It is the same file as one that the shell redirects in, which an output must not replace.
+STDIN_FILE = Path("/dev/stdin")
 
 _copies: dict[TextIO, IO[bytes]] = {}
 

@@ -25,7 +25,7 @@ from modelgym_cli.settings.edits import ModelEdits
 from modelgym_cli.settings.precision import PrecisionSettings
 from modelgym_cli.tensors.engine_io import EngineIo
 from modelgym_cli.tensors.profiles import Profile, profile_to_json
-from modelgym_cli.tensors.signature import TensorSpec
+from modelgym_cli.tensors.signature import TensorSpec, ValueRange
 from modelgym_cli.version import __version__
 
 _log = logging.getLogger(__name__)
@@ -126,6 +126,12 @@ class Manifest:
     """The task that the model was exported for, if mgym exported it."""
     processor: ProcessorRecord | None = None
     """The copy of the tokenizer or processor beside the engine. `processor_folder` finds it."""
+    value_ranges: Mapping[str, ValueRange] = field(default_factory=dict)
+    """The valid values of integer inputs, such as token ids, by input name."""
+    mean: tuple[float, ...] | None = None
+    """The build's `--mean`, with which `run` prepares images."""
+    std: tuple[float, ...] | None = None
+    """The build's `--std`."""
     io: EngineIo = field(default_factory=EngineIo)
     """How `inputs`, `outputs` and `profiles` relate to the source's, after `--uint8-images` or `--io-dtype`."""
     edits: ModelEdits = field(default_factory=ModelEdits)
@@ -154,6 +160,7 @@ class Manifest:
 
     def to_json(self) -> dict[str, Any]:
         """Return the content of the manifest file."""
+        value_ranges = {name: asdict(values) for name, values in self.value_ranges.items()}
         return {
             "format_version": FORMAT_VERSION,
             "mgym_version": self.mgym_version,
@@ -173,6 +180,8 @@ class Manifest:
             **({"packing": self.packing.to_json()} if self.packing else {}),
             **({"task": self.task} if self.task else {}),
             **({"processor": asdict(self.processor)} if self.processor else {}),
+            **({"value_ranges": value_ranges} if value_ranges else {}),
+            **({"mean": list(self.mean), "std": list(self.std)} if self.mean and self.std else {}),
             **({"io": asdict(self.io)} if self.io else {}),
             **({"edits": asdict(self.edits)} if self.edits else {}),
         }

@@ -53,7 +53,7 @@ def yolo_layout(output: Array, classes: int | None) -> tuple[YoloLayout, Array]:
     """Return the layout of one image's output, and the output with a row for each anchor or detection."""
     rows, columns = output.shape
     if columns == 6 and _holds_class_numbers(output[:, 5]):
-        return YoloLayout.END_TO_END, output
+        return YoloLayout.END_TO_END, output[np.isfinite(output[:, 5])]
     if classes is None:
         return (YoloLayout.CLASS_SCORES, output.T) if rows < columns else (YoloLayout.OBJECTNESS, output)
     if rows == 4 + classes:
@@ -96,7 +96,7 @@ def non_maximum_suppression(candidates: Candidates, iou: float, most: int) -> Ca
 def _holds_class_numbers(column: Array) -> bool:
     # YOLOv5 with one class has six columns too, and its probabilities may all round to 1.
     is_saturated = len(column) > _MOST_END_TO_END_ROWS and (column == 1).all()
-    return bool((column == np.rint(column)).all()) and not is_saturated
+    return np.array_equal(column, np.rint(column), equal_nan=True) and not is_saturated
 
 
 def _corners(boxes: Array) -> Array:

@@ -10,7 +10,8 @@ from modelgym_cli.tensors.feeds import Array
 def softmax(logits: Array) -> Array:
     """Return float32 probabilities that add up to 1 along the last axis."""
     logits = logits.astype(np.float32)
-    powers = np.exp(logits - logits.max(axis=-1, keepdims=True))
+    with np.errstate(invalid="ignore"):  # The pipeline counts infinite logits, and warns of them once.
+        powers = np.exp(logits - logits.max(axis=-1, keepdims=True))
     probabilities: Array = powers / powers.sum(axis=-1, keepdims=True)
     return probabilities
 

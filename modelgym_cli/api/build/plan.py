@@ -102,6 +102,7 @@ def build_plan(
             plan = compile_model(compiler, graph.model, profiles, weak_typing, _plan_name(spec))
 
     exported = ExportMetadata.from_properties(source.model.metadata_props)
+    integers = {spec.name for spec in source.signature.inputs if not spec.is_float}
     manifest = Manifest(
         source={"path": str(source.files[0]), "sha256": source_hash},
         engine=describe_plan(plan),
@@ -118,6 +119,9 @@ def build_plan(
         io=io,
         edits=source.edits,
         task=exported.task if exported else None,
+        value_ranges={name: values for name, values in source.signature.value_ranges.items() if name in integers},
+        mean=precision.data_options.mean,
+        std=precision.data_options.std,
     )
     return plan, packing.as_padded(manifest) if packing else manifest
 

@@ -54,7 +54,7 @@ class OneClass(Scorer):
 
     def read_answer(self, answer: Classification | Feed, example: Example) -> int | None:
         scores = class_scores(answer)
-        return int(scores.argmax()) if np.isfinite(scores).all() else None
+        return int(scores.argmax()) if np.isfinite(scores.max()) else None
 
     def describe(self, index: int, answer: int) -> str:
         return self._names[answer]
@@ -88,9 +88,7 @@ class SeveralClasses(Scorer):
         is_multi_hot = label.count(0) + label.count(1) == len(label) == len(self._names)
         return np.flatnonzero(label).tolist() if is_multi_hot else label
 
-    def read_answer(self, answer: Classification, example: Example) -> frozenset[int] | None:
-        if not np.isfinite(answer.scores).all():
-            return None
+    def read_answer(self, answer: Classification, example: Example) -> frozenset[int]:
         return frozenset(np.flatnonzero(answer.scores > _IS_PRESENT).tolist())
 
     def describe(self, index: int, answer: frozenset[int]) -> str:

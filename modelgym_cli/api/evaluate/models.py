@@ -10,6 +10,7 @@ from modelgym_cli.api.verify.pixels import expected_io
 from modelgym_cli.api.verify.request import VerifyRequest
 from modelgym_cli.api.verify.under_test import manifest_for_no_engine, open_under_test
 from modelgym_cli.cpu.model import CpuModel
+from modelgym_cli.data.processor import TOKENIZER
 from modelgym_cli.data.text import takes_tokens, token_input
 from modelgym_cli.errors import InputError
 from modelgym_cli.files.inputs import sha256_of
@@ -121,7 +122,7 @@ class Answering:
     def token_limit(self, runner: Runner, profile: Profile | None) -> int | None:
         """Return where to cut texts: where `run` would cut them for this runner, and within the profile."""
         signature = self.source.signature
-        if not takes_tokens(signature) or not self.source.processor(self.data_options).file("tokenizer.json"):
+        if not takes_tokens(signature) or not self.source.processor(self.data_options).file(TOKENIZER):
             return None
         with self.pipeline(runner, None, None) as unlimited:
             limit = unlimited.max_tokens

@@ -37,9 +37,7 @@ class Outputs(Scorer):
         super().__init__(examples)
         self.labels = [example.label for example in examples]
 
-    def read_answer(self, answer: Array | Feed, example: Example) -> Array | Feed | None:
-        if np.isnan(_flat(answer)).any():
-            return None
+    def read_answer(self, answer: Array | Feed, example: Example) -> Array | Feed:
         return next(iter(answer.values())) if isinstance(answer, dict) and len(answer) == 1 else answer
 
     def differ(self, index: int, source: Array | Feed, candidate: Array | Feed) -> bool:

@@ -3,7 +3,7 @@
 import logging
 import os
 from collections.abc import Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from modelgym_cli.api.evaluate.choosing import AskedMetric, at_most, scorer_for
@@ -15,6 +15,7 @@ from modelgym_cli.api.verify.request import VerifyRequest
 from modelgym_cli.api.verify.run import engine_beside
 from modelgym_cli.data.frozen import check_frozen_arrays
 from modelgym_cli.data.labelled.reading import read_labelled
+from modelgym_cli.data.processor import PROCESSOR_FILES
 from modelgym_cli.errors import MgymError
 from modelgym_cli.files.inputs import StrPath
 from modelgym_cli.files.outputs import check_outputs
@@ -88,9 +89,8 @@ def evaluate(
     if precision is not None and not isinstance(precision, PrecisionSettings):
         precision = PrecisionSettings(Precision(precision), data_options=data_options or DataOptions())
     candidate = Path(engine) if isinstance(engine, str | os.PathLike) else engine
-    engine_files = [candidate] if isinstance(candidate, Path) else []
-    inputs = [Path(model), *engine_files, *map(manifest_path, engine_files), *data_files(data)]
-    check_outputs([Path(path) for path in (junit, report) if path], inputs)
+    if reports := [Path(path) for path in (junit, report) if path]:
+        check_outputs(reports, [*_files_read(Path(model), candidate, metric, data_options), *data_files(data)])
     title = f"{model} on {data}"
     try:
         if candidate is None and not no_engine:
@@ -116,6 +116,22 @@ def evaluate(
         raise
     _write_reports(result, junit, report, title)
     return result
+
+
+def _files_read(
+    model: Path, candidate: Path | Runner | None, metric: str | None, options: DataOptions | None
+) -> list[Path]:
+    """Return the files of both models, of the processor and of a user's metric."""
+    engine = candidate if isinstance(candidate, Path) else model.with_suffix(".engine")
+    files = [model, engine, manifest_path(engine)]
+    if metric and ":" in metric:
+        files.append(Path(metric.rpartition(":")[0]))
+    # A model that does not open is reported later, in the reports too.
+    with suppress(MgymError):
+        source = Source.open(model)
+        places = source.processor(options or DataOptions()).places
+        files += [*source.files, *(Path(place, name) for place in places for name in PROCESSOR_FILES)]
+    return files
 
 
 def _compare(request: VerifyRequest, data: Path, gate: Gate, task: str | None, options: AnswerOptions) -> EvalResult:

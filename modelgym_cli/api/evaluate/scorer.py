@@ -3,6 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import closing
 from typing import Any
 
 from modelgym_cli.api.pipeline.pipeline import Pipeline
@@ -26,8 +27,20 @@ class Scorer(ABC):
     def answers(self, model: Pipeline, title: str) -> list[Any]:
         """Run the model on every sample. An answer is None where its outputs were not finite."""
         samples = [example.sample for example in self.examples]
-        found = answering(model, samples, len(samples), title)
-        return [self.read_answer(answer, example) for answer, example in zip(found, self.examples, strict=True)]
+        answers: list[Any] = []
+        with (
+            task(title, len(samples)) as advance,
+            closing(model.results(samples, model.kind_of(samples[0]))) as windows,
+        ):
+            for window in windows:
+                for answer, is_not_finite in zip(window.answers(), window.not_finite(), strict=True):
+                    example = self.examples[len(answers)]
+                    if isinstance(answer, InputError):
+                        place = "" if example.place in answer.message else f"{example.place}: "
+                        raise InputError(place + answer.message, answer.hint)
+                    answers.append(None if is_not_finite else self.read_answer(answer, example))
+                advance(window.size)
+        return answers
 
     def read_answer(self, answer: Any, example: Example) -> Any:
         """Return one of the pipeline's answers in the form that the metrics take."""

@@ -8,10 +8,10 @@ from pathlib import Path
 from modelgym_cli.cpu.session import TunedSession
 from modelgym_cli.data.pixels.foreign import ultralytics_files
 from modelgym_cli.data.processor import Processor
-from modelgym_cli.errors import UnavailableError
+from modelgym_cli.errors import InputError, UnavailableError
 from modelgym_cli.files.inputs import is_onnx
 from modelgym_cli.formats.export_metadata import ExportMetadata
-from modelgym_cli.formats.manifest import processor_folder, read_manifest
+from modelgym_cli.formats.manifest import Manifest, processor_folder, read_manifest
 from modelgym_cli.graph.source import Source
 from modelgym_cli.settings.data import DataOptions
 from modelgym_cli.settings.engine import EngineOptions
@@ -32,6 +32,20 @@ class LoadedModel:
     processor: Processor
     recorded_task: str | None = None
     """The task that the model was exported for."""
+    manifest: Manifest | None = None
+    """The record of an engine's build."""
+
+    def with_build_statistics(self, given: DataOptions) -> DataOptions:
+        """Return the options with the --mean and --std that the engine was built with, unless they name others."""
+        if self.manifest is None:
+            return given
+        built = replace(given, mean=self.manifest.mean, std=self.manifest.std)
+        if self.manifest.io.image and given.mean and given != built:
+            raise InputError(
+                "The engine normalizes its images itself, so --mean and --std cannot change that.",
+                "Drop them, or build it again with them.",
+            )
+        return given if given.mean or given.processor else built
 
     def ranges(self) -> Mapping[str, AxisRange]:
         """Return the sizes of the dynamic axes: an engine's own, or those that a build would give them."""
@@ -83,13 +97,16 @@ def _load_engine(
     manifest = read_manifest(path)
     if processor is None and needs_processor and (folder := processor_folder(path, manifest)):
         processor = str(folder)
+    own_folder = manifest.processor.folder if manifest and manifest.processor else None
+    located = Processor.locate(processor, path, own_folder if processor else None)
     try:
         engine = cleanup.enter_context(open_engine(path, options, manifest))
     except UnavailableError as error:
         raise type(error)(error.message, f"{error.hint} The model's ONNX file runs without a GPU.") from error
     return LoadedModel(
         runner=engine,
-        signature=Signature(engine.inputs, engine.outputs),
-        processor=replace(Processor.locate(processor, path, None), embedded=ultralytics_files(engine.prefix or {})),
+        signature=Signature(engine.inputs, engine.outputs, value_ranges=manifest.value_ranges if manifest else {}),
+        processor=replace(located, embedded=ultralytics_files(engine.prefix or {})),
         recorded_task=manifest.task if manifest else None,
+        manifest=manifest,
     )

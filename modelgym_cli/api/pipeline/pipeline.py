@@ -91,7 +91,7 @@ class Pipeline:
             output_name=output_name, pooling=pooling, normalize=normalize, threshold=threshold, iou=iou
         )
         asked = task_named(task) if task else TaskName.EMBEDDING if pooling else None
-        self._data_options = DataOptions(processor=os.fspath(processor) if processor else None, mean=mean, std=std)
+        data_options = DataOptions(processor=os.fspath(processor) if processor else None, mean=mean, std=std)
         self._max_tokens = max_tokens
         self._batch_size = batch_size
         self._feeders: dict[Kind, Feeder] = {}
@@ -101,10 +101,11 @@ class Pipeline:
             self._model = loaded = load_model(
                 Path(model) if isinstance(model, str | os.PathLike) else model,
                 Path(source) if source else None,
-                self._data_options.processor,
+                data_options.processor,
                 engine_options or EngineOptions(),
                 cleanup,
             )
+            self._data_options = loaded.with_build_statistics(data_options)
             self.task = asked or detect_task(loaded.recorded_task, loaded.signature, loaded.processor)
             if self.task is TaskName.RAW and not (asked or loaded.recorded_task):
                 _log.info("Nothing says what the model is for, so it gives raw outputs. --task gives answers.")
@@ -146,7 +147,7 @@ class Pipeline:
         first = list(itertools.islice(remaining, 1))
         if not first:
             return
-        with closing(self.results(itertools.chain(first, remaining), self._kind_of(first[0]))) as windows:
+        with closing(self.results(itertools.chain(first, remaining), self.kind_of(first[0]))) as windows:
             answers = itertools.chain.from_iterable(window.answers() for window in windows)
             for index, answer in enumerate(answers):
                 if isinstance(answer, InputError) and not keep_going:
@@ -163,6 +164,18 @@ class Pipeline:
         if self._is_closed:
             raise InputError("The pipeline is closed.", "Use it inside its `with` block, or load it again.")
         return self._results(samples, self._feeder(kind))
+
+    def kind_of(self, sample: Any) -> Kind:
+        """Return the `kind` to give `results` for samples like this one. It too is for mgym's commands.
+
+        Args:
+            sample: The first of the samples. Of arrays, only one of uint8 is an image's pixels.
+        """
+        if isinstance(sample, Mapping):
+            return Kind.ARRAYS
+        if isinstance(sample, np.ndarray) and self._kind is not Kind.AUDIO:
+            return Kind.IMAGES if self._kind is Kind.IMAGES and sample.dtype == np.uint8 else Kind.ARRAYS
+        return self._kind
 
     def close(self) -> None:
         """Free the engine and the threads. Answers already returned stay valid."""
@@ -182,7 +195,7 @@ class Pipeline:
             for results in finished:
                 count += results.size
                 truncated += results.truncated
-                not_finite += results.not_finite()
+                not_finite += int(results.not_finite().sum())
                 self.truncated += results.truncated
                 yield results
         if truncated:
@@ -237,14 +250,6 @@ class Pipeline:
         if "sampling_rate" in self._model.processor.feature_settings():
             return Kind.AUDIO
         return Kind.IMAGES if any(len(spec.axes) == 4 for spec in signature.inputs) else Kind.ARRAYS
-
-    def _kind_of(self, sample: Any) -> Kind:
-        """Return how to read a stream that starts with this sample. Only an array of uint8 is an image's pixels."""
-        if isinstance(sample, Mapping):
-            return Kind.ARRAYS
-        if isinstance(sample, np.ndarray) and self._kind is not Kind.AUDIO:
-            return Kind.IMAGES if self._kind is Kind.IMAGES and sample.dtype == np.uint8 else Kind.ARRAYS
-        return self._kind
 
     def _is_one_sample(self, given: Any) -> bool:
         if isinstance(given, np.ndarray):

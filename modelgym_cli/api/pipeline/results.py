@@ -39,16 +39,14 @@ class Results:
         names = by_run[0][1] if by_run else ()
         return {name: self._gathered([(positions, arrays[name]) for positions, arrays in by_run]) for name in names}
 
-    def not_finite(self) -> int:
-        """Return how many samples have a NaN or an infinity in an output."""
-        count = 0
+    def not_finite(self) -> Array:
+        """Return for each sample whether an output holds NaN or +infinity. Models rule a class out with -infinity."""
+        found = np.zeros(self.size, bool)
         for positions, batch in self.runs:
-            is_finite = np.ones(len(positions), bool)
             for array in batch.outputs.values():
                 if array.dtype.kind == "f":
-                    is_finite &= np.isfinite(array).all(axis=tuple(range(1, array.ndim)))
-            count += int(np.count_nonzero(~is_finite))
-        return count
+                    found[positions] |= ~(array < np.inf).all(axis=tuple(range(1, array.ndim)))
+        return found
 
     def _gathered(self, pieces: Sequence[tuple[Array, Array]]) -> Array:
         """Join rows that may differ in size, with zeros after the smaller ones."""

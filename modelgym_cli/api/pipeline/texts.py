@@ -1,5 +1,6 @@
 """Feeds texts to a model: all at once to a packed engine, and sorted by length to any other."""
 
+import logging
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -23,6 +24,12 @@ from modelgym_cli.tensors.padding import without_padding
 from modelgym_cli.tensors.signature import AxisLimit, TensorSpec
 from modelgym_cli.trt.runtime.ragged_shapes import PartShape, PartShapes
 
+_log = logging.getLogger(__name__)
+
+_EARLIER_EXPORT = (
+    "An earlier mgym exported this model without its prompt and the length at which its library cuts texts, "
+    "so embeddings may differ from that library's. Export it again, or add --processor."
+)
 _ENGINE_WINDOW = 4096
 # ONNX Runtime takes so long over a text that more of them waiting would only take memory.
 _CPU_WINDOW = 256
@@ -48,6 +55,8 @@ class TextFeeder(Feeder):
         self._tokens_in_a_run = math.inf if batch_size else _TOKENS_IN_A_RUN
         is_sentence_model = task in (TaskName.EMBEDDING, TaskName.RERANKING)
         self._settings = read_text_settings(model.processor) if is_sentence_model else TextSettings()
+        if task is TaskName.EMBEDDING and model.recorded_task and not model.processor.config():
+            _log.warning(_EARLIER_EXPORT)
         self._with_spans = TASKS[task].needs_spans
         self._needs_pairs = task is TaskName.RERANKING
         self.max_tokens, hint = token_limit(model, self._settings, max_tokens)

@@ -94,6 +94,7 @@ def _rows(
     columns = [column] if column or has_texts else list(_FILE_COLUMNS)
     label_columns = [label_column] if label_column else _LABEL_COLUMNS.get(task, ["label"])
     unit = "row" if path.suffix.lower() == ".parquet" else "line"
+    name = "standard input" if path == STDIN else path
     blank = []
     for row in _first_that_reads(path, columns, label_columns):
         if isinstance(row.problem, BlankTextError):
@@ -101,7 +102,7 @@ def _rows(
             continue
         if row.problem:
             raise row.problem
-        place = f"{path}, {unit} {row.line}"
+        place = f"{name}, {unit} {row.line}"
         if not all(row.texts):
             raise InputError(f"{place} has only one text of a pair.", "Fill in the other, or remove the row.")
         if has_texts:
@@ -109,7 +110,7 @@ def _rows(
         else:
             yield Example(_listed_file(path, row.texts[0], place), row.label, place)
     if blank:
-        _log.warning("%s: leaving out the rows whose text is blank: %s %s.", path, unit, listing(blank))
+        _log.warning("%s: leaving out the rows whose text is blank: %s %s.", name, unit, listing(blank))
 
 
 def _first_that_reads(path: Path, columns: Sequence[str | None], label_columns: Sequence[str]) -> list[Row]:

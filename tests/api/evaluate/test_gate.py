@@ -154,3 +154,10 @@ def test_the_source_is_cut_where_the_engine_is(pair, mgym):
     mgym("build", pair[0], "--seq-len", "4")
     result = evaluate(pair[0], data=data)
     assert (result.source, result.candidate, result.truncated) == (1, 1, 1)
+
+
+@pytest.mark.parametrize("name", ["config.json", "tokenizer.json", "mine.py", "m.engine.json"])
+def test_a_report_replaces_nothing_that_is_read(pair, name):
+    models.write_rows("mine.py", "def one(labels, answers): return 1")
+    with pytest.raises(InputError, match="is also an input"):
+        evaluate(pair[0], data=models.reviews(), metric="mine.py:one", report=name)

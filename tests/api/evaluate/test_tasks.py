@@ -10,6 +10,8 @@ import soundfile
 from PIL import Image
 
 from modelgym_cli import InputError, evaluate
+from modelgym_cli.cpu.model import CpuModel
+from modelgym_cli.graph.source import Source
 from tests.api.evaluate import models
 from tests.api.evaluate.models import write_rows
 from tests.support import graphs
@@ -226,3 +228,53 @@ def test_arrays_need_a_label_for_each_row(arrays, message):
     np.savez("data.npz", x=graphs.normal(4, 64), **arrays)
     with pytest.raises(InputError, match=message):
         evaluate(model, model, data="data.npz")
+
+
+def yolo(path, *anchors):
+    """Write a model in YOLOv8's layout. An anchor is a centre and a size in its 8x8 input, and two classes' scores."""
+    models.save_config("ForObjectDetection", ["dog", "cat"], model_type="yolo")
+    text = """g (float[batch, 3, 8, 8] images) => (float[batch, 6, 9] output0) {
+        mean = ReduceMean<axes = [1, 2, 3]>(images)\n flat = Squeeze(mean, last)\n none = Mul(flat, zero)
+        output0 = Add(none, anchors) }"""
+    rows = [*anchors, *[[1, 1, 1, 1, 0, 0]] * (9 - len(anchors))]
+    return graphs.write(path, text, last=i64([3]), zero=f32(0), anchors=f32(rows).T.copy())
+
+
+def one_cat():
+    save_image("coco/a.png", "red", (200, 100))
+    document = {
+        "images": [{"id": 7, "file_name": "a.png"}],
+        "categories": [{"id": 17, "name": "cat"}],
+        "annotations": [{"image_id": 7, "category_id": 17, "bbox": [50, 25, 100, 50]}],
+    }
+    return write_rows("coco/boxes.json", document)
+
+
+def test_yolos_boxes_are_scored_outside_their_letterbox():
+    pair = yolo("m.onnx", [4, 4, 4, 2, 0, 0.9]), yolo("worse.onnx", [4, 4, 2.48, 2, 0, 0.9])
+    assert scores(evaluate(*pair, data=one_cat())) == (1, 0.3)
+
+
+def a_tagger():
+    return models.tagger("m.onnx", ann="B-PER"), write_rows("rows.csv", "text,label", "ann film,B-PER O")
+
+
+def a_speaker():
+    write_rows("speech/one.txt", "a b")
+    soundfile.write("speech/one.wav", np.zeros(16000), 16000)
+    return speaker("m.onnx", "A|B"), "speech"
+
+
+@pytest.mark.parametrize("value", [np.nan, np.inf])
+@pytest.mark.parametrize("make", [a_tagger, a_speaker, lambda: (detector("m.onnx", [0.5] * 4), one_cat())])
+def test_one_value_that_is_not_finite_fails_any_task(make, value):
+    class Damaged(CpuModel):
+        def run(self, feed, **options):
+            outputs = super().run(feed)
+            outputs["logits"][0, -1, 0] = value
+            return outputs
+
+    model, data = make()
+    result = evaluate(model, Damaged(Source.open(Path(model)).model), data=data)
+    assert result.source == (0 if make is a_speaker else 1)
+    assert not result and "NaN or infinity for 1 of the samples" in result.problem
