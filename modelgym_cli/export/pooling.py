@@ -1,5 +1,6 @@
 """Rebuilds a sentence-transformers model's pooling, projection and normalization from its config."""
 
+import logging
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -11,6 +12,12 @@ from modelgym_cli.data.sentence_config import pooling_modes
 from modelgym_cli.errors import InputError
 from modelgym_cli.export.checkpoint import Checkpoint
 
+_log = logging.getLogger(__name__)
+
+_PROMPT_IS_POOLED = (
+    "%s has include_prompt=false, and the exported file pools every token. "
+    "With a prompt, its embeddings differ from those of sentence-transformers."
+)
 _USE_FEATURES = "--task feature-extraction exports the token vectors without it."
 
 
@@ -42,7 +49,10 @@ class SentenceHead(torch.nn.Module):
         self.after = torch.nn.Sequential()
         for module in modules:
             if module.kind == "Pooling":
-                self.modes = pooling_modes(_config(checkpoint, module.folder), _USE_FEATURES)
+                config = _config(checkpoint, module.folder)
+                self.modes = pooling_modes(config, _USE_FEATURES)
+                if not config.get("include_prompt", True):
+                    _log.warning(_PROMPT_IS_POOLED, checkpoint.name)
             elif module.kind == "Dense":
                 self.after.extend(_dense_layers(checkpoint, module.folder))
             elif module.kind == "Normalize":

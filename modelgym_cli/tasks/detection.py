@@ -38,6 +38,8 @@ class ObjectDetection(Task):
         self._options = setup.options
         self.labels = setup.processor.labels()
         is_detr = {"logits", "pred_boxes"} <= {spec.name for spec in setup.signature.outputs}
+        if is_detr:
+            setup.config("classes are known only by number")
         self.letterboxes = not is_detr
         self._yolo_output = None if is_detr else setup.output([3], ["output0", "output"], "detections").name
         self._processor_name = processor_name(setup.processor.feature_settings())

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from modelgym_cli.data.processor import read_settings
-from modelgym_cli.data.sentence_config import pooling_config, pooling_modes, read_modules
+from modelgym_cli.data.sentence_config import pooling_config, pooling_modes, read_modules, read_text_settings
 from modelgym_cli.errors import InputError, listing
 from modelgym_cli.tasks.task import Batch, Task, TaskSetup
 from modelgym_cli.tensors.feeds import Array, Feed
@@ -56,7 +56,13 @@ class Embedding(Task):
                 f"The file stops at token vectors, and lacks the model's {listing(sorted(others))} module.",
                 "Make a file that has it with: mgym export MODEL",
             )
-        self._modes = pooling_modes(read_settings(config), _SAY_HOW)
+        pooling = read_settings(config)
+        if not pooling.get("include_prompt", True) and read_text_settings(setup.processor).prompt:
+            raise InputError(
+                "mgym does not implement include_prompt=false, which leaves the prompt's tokens out of the pooling.",
+                "--pooling MODE pools every token, which gives other vectors than sentence-transformers does.",
+            )
+        self._modes = pooling_modes(pooling, _SAY_HOW)
         self._normalize |= "Normalize" in modules
 
     def _vectors(self, batch: Batch) -> Array:

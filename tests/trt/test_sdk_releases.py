@@ -40,6 +40,8 @@ TESTS = [
     "tests/api/test_packed_build.py::test_a_packed_engine_passes_verify",
     "tests/api/verify/test_advice.py::test_a_stale_engine_that_fails_is_to_be_built_again",
     "tests/api/pipeline/test_pipeline.py::test_an_engine_that_was_copied_alone",
+    "tests/api/pipeline/test_pipeline.py::test_an_engine_refuses_tokens_past_its_table",
+    "tests/api/pipeline/test_pipeline.py::test_an_engine_keeps_its_mean_and_std",
     "tests/api/pipeline/test_pipeline.py::test_the_engine_of_a_foreign_encoder_still_knows_how_to_pool",
     "tests/api/evaluate/test_gate.py::test_an_engine_passes_in_fp16_and_fails_with_a_bad_table",
     "tests/api/evaluate/test_gate.py::test_the_source_is_cut_where_the_engine_is",

@@ -17,6 +17,7 @@ from modelgym_cli.api.run.writers import STDOUT, check_format, open_writer
 from modelgym_cli.errors import InputError
 from modelgym_cli.files.inputs import StrPath
 from modelgym_cli.files.outputs import check_outputs
+from modelgym_cli.files.stdin import STDIN, STDIN_FILE
 
 _log = logging.getLogger(__name__)
 
@@ -81,7 +82,7 @@ def run(
         raise InputError(f"{next(iter(options))} cannot change a Pipeline that is open.", "Give it to Pipeline().")
     if output != STDOUT:
         # Images and recordings, of which there may be millions, cannot have an output's suffix.
-        sources = [] if inputs.names else inputs.files
+        sources = [] if inputs.names else [STDIN_FILE if file == STDIN else file for file in inputs.files]
         check_outputs([output], sources if isinstance(model, Pipeline) else [Path(model), *sources])
     with ExitStack() as cleanup:
         pipeline = model if isinstance(model, Pipeline) else cleanup.enter_context(Pipeline(model, **options))

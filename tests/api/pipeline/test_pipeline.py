@@ -1,18 +1,22 @@
 """`Pipeline`: order, batching, truncation, bad samples and streaming."""
 
 import itertools
+import json
 import shutil
 import threading
 from pathlib import Path
 
 import numpy as np
+import onnx
 import pytest
 
 from modelgym_cli import InputError, Pipeline, ShapeProfile
 from modelgym_cli.cpu.model import CpuModel
+from modelgym_cli.formats.export_metadata import ExportMetadata
 from modelgym_cli.graph.source import Source
 from modelgym_cli.rewriting.packing import pack
 from modelgym_cli.tensors.packing import PackedRunner
+from tests.api.evaluate import models
 from tests.support import answering, graphs
 
 
@@ -129,3 +133,79 @@ def test_the_engine_of_a_foreign_encoder_still_knows_how_to_pool(mgym):
     mgym("build", answering.encoder("tokens"), "-o", "built/m.engine", "--seq-len=32")
     with Pipeline("built/m.engine", task="embedding") as embed:
         np.testing.assert_allclose(embed("a b c"), answering.each_alone(["a b"])[0][0], atol=0.02)
+
+
+def test_a_cut_is_counted_with_no_special_tokens():
+    with Pipeline(models.sentiment("m.onnx"), max_tokens=3) as classify:
+        classify(["good bad", "good bad film", "good bad film film", "good bad films"])
+        assert classify.truncated == 2
+
+
+def test_a_checkpoint_with_no_tokenizer_json_leaves_the_model_its_own():
+    model = models.sentiment("m.onnx")
+    answering.write_json("checkpoint/config.json", {"id2label": {"0": "no", "1": "yes"}})
+    with Pipeline(model, task="text-classification", processor="checkpoint") as classify:
+        assert classify("good").label == "yes"
+    Path("empty").mkdir()
+    with Pipeline(model, processor="empty") as pipeline, pytest.raises(InputError, match=r"tokenizer\.json"):
+        pipeline("good")
+
+
+def other_tokenizer(**vocabulary):
+    """Save a copy of tokenizer.json in which these words have other ids."""
+    content = json.loads(Path("tokenizer.json").read_text())
+    content["model"]["vocab"] |= vocabulary
+    answering.write_json("other/tokenizer.json", content)
+    return "other"
+
+
+@pytest.mark.parametrize(("vocabulary", "warns"), [({}, False), ({"good": 2, "bad": 1}, True)])
+def test_a_processor_with_another_vocabulary_is_said(caplog, vocabulary, warns):
+    with Pipeline(models.sentiment("m.onnx"), processor=other_tokenizer(**vocabulary)) as pipeline:
+        pipeline("good")
+    assert ("another vocabulary" in caplog.text) == warns
+
+
+def test_a_prompt_that_must_not_be_pooled_is_refused():
+    answering.write_json("modules.json", [{"path": "1_Pooling", "type": "sentence_transformers.models.Pooling"}])
+    answering.write_json("1_Pooling/config.json", {"pooling_mode": "mean", "include_prompt": False})
+    Pipeline(answering.encoder("tokens"), task="embedding").close()
+    answering.write_json("config_sentence_transformers.json", {"prompts": {"q": "a "}, "default_prompt_name": "q"})
+    with pytest.raises(InputError, match="include_prompt=false"):
+        Pipeline("m.onnx", task="embedding")
+
+
+@pytest.mark.gpu
+def test_an_engine_refuses_tokens_past_its_table(mgym):
+    mgym("build", models.sentiment("m.onnx"), "-o", "built/m.engine")
+    pipeline = Pipeline("built/m.engine", processor=other_tokenizer(good=99))
+    with pipeline, pytest.raises(InputError, match="token 99, but the model's table ends at 7"):
+        pipeline("good")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("flags", [(), ("--uint8-images",)], ids=["float", "uint8"])
+def test_an_engine_keeps_its_mean_and_std(mgym, flags):
+    mgym("build", models.colours("m.onnx"), "-o", "built/m.engine", "--mean=0.5", "--std=0.25", *flags)
+    red = np.full((8, 8, 3), (255, 0, 0), np.uint8)
+    with Pipeline("built/m.engine", task="raw") as pipeline:
+        np.testing.assert_allclose(pipeline(red)["logits"], [2, -2, -2], atol=0.01)
+    if flags:
+        with pytest.raises(InputError, match="normalizes its images itself"):
+            Pipeline("built/m.engine", mean=(0,), std=(1,))
+    else:
+        with Pipeline("built/m.engine", task="raw", mean=(0,), std=(1,)) as pipeline:
+            np.testing.assert_allclose(pipeline(red)["logits"], [1, 0, 0], atol=0.01)
+
+
+def test_an_embedder_from_an_earlier_export_is_said(caplog):
+    model = onnx.load(answering.encoder())
+    metadata = ExportMetadata(source="me/encoder", task="sentence-embedding")
+    model.metadata_props.add(key="mgym", value=json.dumps(metadata.to_json()))
+    onnx.save(model, "m.onnx")
+    for has_config in (False, True):
+        caplog.clear()
+        with Pipeline("m.onnx") as embed:
+            embed("a b")
+        assert ("An earlier mgym exported" in caplog.text) != has_config
+        answering.write_json("config.json", {"model_type": "bert"})

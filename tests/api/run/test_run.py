@@ -192,3 +192,12 @@ def test_ten_times_the_input_takes_no_more_memory(output):
         peaks.append(int(lines[1]))
     print(output, peaks)
     assert peaks[1] < 1.1 * peaks[0]
+
+
+def test_the_output_cannot_be_what_is_redirected_in():
+    data = Path(write_lines("t.jsonl", ['"a b"']))
+    command = [*RUN, answering.encoder(), "--data", "-", "-o", data]
+    with data.open() as file:
+        result = subprocess.run(command, stdin=file, capture_output=True, text=True)
+    assert result.returncode == 2 and "is also an input" in result.stderr
+    assert data.read_text() == '"a b"\n'
