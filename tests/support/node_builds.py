@@ -13,6 +13,7 @@ import functools
 import json
 import logging
 import multiprocessing
+import os
 import pickle
 import signal
 from concurrent.futures import ProcessPoolExecutor
@@ -27,6 +28,7 @@ from onnx import numpy_helper
 from onnx.reference import ReferenceEvaluator
 
 from modelgym_cli import MgymError, TensorRTBuilder
+from modelgym_cli.api.build.refusals.inquiry import LIMIT_VARIABLE
 from modelgym_cli.graph.analysis.signature import read_signature
 from modelgym_cli.graph.randomness import random_nodes
 from modelgym_cli.graph.source import Source
@@ -105,6 +107,8 @@ def _run_in_python(model, feed):
 
 def _attempt(case, route, folder):
     logging.disable()
+    # Explaining each refusal would take far longer than all the builds.
+    os.environ[LIMIT_VARIABLE] = "0"
     # The alarm ends this process, since a build that hangs cannot be interrupted.
     signal.alarm(_SECONDS_FOR_A_BUILD)
     try:

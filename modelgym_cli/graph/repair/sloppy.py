@@ -3,12 +3,22 @@
 import numpy as np
 import onnx_ir as ir
 
-from modelgym_cli.graph.editing import Editor, all_values, inputs_of, op_of, opset_of, swap_names
+from modelgym_cli.graph.editing import (
+    Editor,
+    all_values,
+    constant_array,
+    input_at,
+    inputs_of,
+    op_of,
+    opset_of,
+    swap_names,
+)
 from modelgym_cli.graph.repair.rule import Writer
 from modelgym_cli.tensors.signature import axis_named
 
 # From here on GroupNormalization has a scale for each channel. The checker refuses the form before it.
 _GROUP_NORMALIZATION_OPSET = 21
+_PAD_AXES = 3
 
 
 def forget_empty_axis_names(model: ir.Model) -> None:
@@ -32,9 +42,14 @@ def write_validly(model: ir.Model) -> bool:
     transforms = [node for node in nodes if op_of(node) == "STFT" and _rank(inputs_of(node)[0]) == 2]
     is_old = opset_of(model) < _GROUP_NORMALIZATION_OPSET
     norms = [node for node in nodes if is_old and op_of(node) == "GroupNormalization"]
-    if not transforms and not norms:
+    pads = [node for node in nodes if op_of(node) == "Pad" and _is_int32(input_at(node, _PAD_AXES))]
+    if not transforms and not norms and not pads:
         return False
     editor = Editor(model)
+    for node in pads:
+        # ONNX allows int32 axes, but its checker reads constant ones as int64.
+        if (axes := constant_array(node.inputs[_PAD_AXES])) is not None:
+            node.replace_input_with(_PAD_AXES, editor.constant(f"{node.name}.axes", axes.astype(np.int64)))
     for node in transforms:
         node.replace_input_with(0, Writer(editor, node).add("Unsqueeze", node.inputs[0], [2]))
     for node in norms:
@@ -43,6 +58,10 @@ def write_validly(model: ir.Model) -> bool:
         old.replace_all_uses_with(new, replace_graph_outputs=True)
         swap_names(old, new)
     return True
+
+
+def _is_int32(value: ir.Value | None) -> bool:
+    return value is not None and value.dtype == ir.DataType.INT32
 
 
 def _rank(value: ir.Value) -> int | None:

@@ -56,3 +56,11 @@ def test_a_waveform_gets_no_default_length():
         resolve_profiles(signature(stride=8), ShapeSettings())
     assert resolve_profiles(signature(stride=8), ShapeSettings(seq_len=576))[0]["x"].max[1] == 576
     assert resolve_profiles(signature(stride=1), ShapeSettings())[0]["x"].max[1] == 128
+
+
+def test_a_pad_with_int32_axes():
+    text = """g (float[2, 3] x) => (float[2, 6] y) { y = Pad(x, pads, "", axes) }"""
+    model = Source.open(write("m.onnx", text, opset=18, pads=i64([1, 2]), axes=np.array([-1], np.int32))).model
+    normalize(model)
+    x = normal(2, 3)
+    np.testing.assert_array_equal(CpuModel.exact(model).run({"x": x})["y"], np.pad(x, [(0, 0), (1, 2)]))
