@@ -55,6 +55,7 @@ _REPAIRS = (
     "uint8-operators",
     "uint8-casts",
     # Forms that depend on the data and need not
+    "decided-if",
     "short-loops",
     "sequences",
     "constant-compress",
@@ -72,6 +73,7 @@ _RTX_REPAIRS: tuple[str, ...] = (
     "masked-assignment",
     "constant-non-zero",
     "scatter-elements-reduction",
+    "recurrent-in-branch",
 )
 # NVIDIA's operator table lists most of these as supported. But the ONNX parser, which all the SDKs share, refuses the
 # type, or expands the operator with fp32 constants that a strongly typed network rejects.

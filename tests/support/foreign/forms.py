@@ -14,6 +14,29 @@ def _graph(text, opset=18, **weights):
 
 
 GRAPHS = {
+    "decided-if": _graph(
+        """g (float[batch, 8, 1] x) => (float[batch, 8] y) {
+            last = Shape<start = 2>(x)
+            is_one = Equal(last, one)
+            squeezed = If(is_one) <
+                then_branch = t () => (float[batch, 8] p) { p = Squeeze(x, two) },
+                else_branch = e () => (float[batch, 8, 1] q) { q = Identity(x) }>
+            y = Relu(squeezed)
+        }""",
+        one=i64([1]),
+        two=i64([2]),
+    ),
+    "recurrent-in-branch": _graph(
+        """g (float[3, batch, 8] x) => (float[1, batch, 8] y) {
+            peak = ReduceMax<keepdims = 0>(x)
+            is_loud = Greater(peak, zero)
+            y = If(is_loud) <
+                then_branch = t () => (float[1, batch, 8] h) { steps, h = LSTM<hidden_size = 8>(x, w, w) },
+                else_branch = e () => (float[1, batch, 8] c) { all, last, c = LSTM<hidden_size = 8>(x, w, w) }>
+        }""",
+        zero=f32(0),
+        w=normal(1, 32, 8, scale=0.3),
+    ),
     "short-loops": _graph(
         """g (float[batch, 8] x) => (float[batch, 24] y) {
             none = SequenceEmpty()

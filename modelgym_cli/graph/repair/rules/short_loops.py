@@ -6,7 +6,6 @@ after:   second, a = body(0, first)     state, b = body(1, second)     scanned =
 TensorRT's own loops hold no sequence, and no tensor whose shape changes from trip to trip.
 """
 
-import copy
 from collections.abc import Sequence
 
 import numpy as np
@@ -16,6 +15,7 @@ from modelgym_cli.graph.editing import READS_SHAPE_ONLY, input_at, inputs_of, op
 from modelgym_cli.graph.repair.known import known_to
 from modelgym_cli.graph.repair.rule import Declined, Replacement, Rule, Writer
 from modelgym_cli.graph.repair.rules.sequences import stack, tensors_in
+from modelgym_cli.graph.repair.subgraphs import copy_out, is_copied, mark_copied
 
 _MOST_TRIPS = 256
 _MOST_NODES = 20_000
@@ -30,12 +30,10 @@ _SHAPE_INPUTS = {
     "Tile": (1,),
     "TopK": (1,),
 }
-# Marks the loops in a body that has been copied out. Their copies are what is left to repair.
-_COPIED = "mgym.copied"
 
 
 def _rewrite(node: ir.Node, writer: Writer) -> Replacement | None:
-    if node.meta.get(_COPIED) or not _needs_unrolling(node):
+    if is_copied(node) or not _needs_unrolling(node):
         return None
     replacement: list[ir.Value | None] = []
     for old, new in zip(node.outputs, _unroll(node, writer), strict=False):
@@ -44,8 +42,7 @@ def _rewrite(node: ir.Node, writer: Writer) -> Replacement | None:
         if is_inner_sequence:
             old.replace_all_uses_with(new)
         replacement.append(None if is_inner_sequence else new)
-    for inner in _body(node).all_nodes():
-        inner.meta[_COPIED] = True
+    mark_copied(_body(node))
     return replacement
 
 
@@ -86,13 +83,6 @@ def _unroll(loop: ir.Node, writer: Writer) -> list[ir.Value]:
     """Write the loop's trips before it, and return its results."""
     body, limit = _body(loop), _trip_limit(loop, writer)
     most = min(_MOST_TRIPS, _MOST_NODES // max(1, len(list(body.all_nodes()))))
-    # All the copies share the body's weights.
-    for weight in body.initializers.values():
-        if weight.const_value is not None and weight.uses():
-            shared = writer.constant(weight.const_value)
-            for reader, index in list(weight.uses()):
-                reader.replace_input_with(index, shared)
-
     true = writer.constant(np.array(True))
     condition, states = input_at(loop, 1), [value for value in loop.inputs[2:] if value is not None]
     scans: list[list[ir.Value]] = []
@@ -129,33 +119,15 @@ def _goes_on(condition: ir.Value | None, writer: Writer) -> bool:
 
 
 def _copy_body(loop: ir.Node, writer: Writer, arguments: Sequence[ir.Value]) -> list[ir.Value]:
-    """Write one trip before the loop, and return the body's outputs."""
-    body = _body(loop).clone(allow_outer_scope_values=True)
-    given = dict(zip(body.inputs, arguments, strict=True))
-    given |= {each: writer.constant(each.const_value) for each in body.outputs if each.const_value is not None}
-    results = list(body.outputs)
-    body.outputs.clear()
-    for graph in body.subgraphs():
-        for value in {*graph.inputs, *graph.initializers.values()}:
-            value.name = writer.editor.fresh(f"{loop.name}/{value.name}")
-    for node in body.all_nodes():
-        node.name = writer.editor.fresh(f"{loop.name}/{node.name}")
-        for index, operand in enumerate(node.inputs):
-            if operand in given:
-                node.replace_input_with(index, given[operand])
-        for value in node.outputs:
-            value.name = value.name and writer.editor.fresh(f"{loop.name}/{value.name}")
-            # An axis may have another size on each trip, whatever its name says.
-            value.type, value.shape = copy.copy(value.type), None
-    nodes = list(body)
-    body.remove(nodes)
-    loop.prepend(nodes)
+    """Write one trip before the loop, with the loops in it unrolled too, and return the body's outputs."""
+    results, nodes = copy_out(_body(loop), loop, writer, arguments)
+    unrolled = {}
     for node in nodes:
         if op_of(node) == "Loop" and _needs_unrolling(node):
             for old, new in zip(node.outputs, _unroll(node, Writer(writer.editor, node)), strict=False):
                 old.replace_all_uses_with(new)
-                given[old] = new
-    return [given.get(value, value) for value in results]
+                unrolled[old] = new
+    return [unrolled.get(value, value) for value in results]
 
 
 RULE = Rule(name="short-loops", operators=frozenset({"Loop"}), rewrite=_rewrite, needs_shapes=True)
