@@ -19,20 +19,26 @@ SYMBOLS = [
     *("createNvOnnxParserRefitter_INTERNAL", "getNvOnnxParserVersion", "getBuilderPluginRegistry"),
     *("getPluginRegistry", "initLibNvInferPlugins"),
 ]
-# Every file of tests that runs an engine and is quick on a CPU.
-TESTS = [
+# The tests that call the bindings, and are quick on a CPU.
+OF_THE_BINDINGS = [
     "tests/support/stand_in/scenarios.py",
     "tests/trt/runtime/test_context_pool.py",
     "tests/trt/runtime/test_dlpack.py",
     "tests/trt/runtime/test_engine.py",
     "tests/trt/runtime/test_kernel_cache.py",
-    "tests/trt/runtime/test_packed.py",
-    "tests/trt/runtime/test_pad_up.py",
     "tests/trt/runtime/test_plan.py",
     "tests/trt/test_build_and_verify.py",
+    "tests/settings/test_builder.py",
+    "tests/api/bench/test_backends.py",
+    "tests/api/inspect/test_engines.py",
+    "tests/trt/runtime/test_pad_up.py::test_only_an_engine_with_a_ladder_pads",
+]
+# Those of what is built on top, which no release changes.
+OF_THE_COMMANDS = [
+    "tests/trt/runtime/test_packed.py",
+    "tests/trt/runtime/test_pad_up.py",
     "tests/graph/speed/test_tanh_forms.py::test_an_engine_is_right_at_every_fp16_value",
     "tests/graph/speed/test_tanh_forms.py::test_a_transformer_with_it_passes_verify",
-    "tests/settings/test_builder.py",
     "tests/api/test_engine_io.py::test_an_engine_takes_pixels",
     "tests/api/test_engine_io.py::test_eval_scores_images_and_the_sources_arrays[engine]",
     "tests/api/test_engine_io.py::test_an_engine_with_another_mean_than_its_manifest_fails",
@@ -46,8 +52,10 @@ TESTS = [
     "tests/api/evaluate/test_gate.py::test_an_engine_passes_in_fp16_and_fails_with_a_bad_table",
     "tests/api/evaluate/test_gate.py::test_the_source_is_cut_where_the_engine_is",
     "tests/api/pipeline/test_decoders.py",
-    "tests/api/bench/test_backends.py",
-    "tests/api/inspect/test_engines.py",
+    "tests/tuning/test_tune.py",
+    "tests/tuning/test_packed.py",
+    "tests/api/test_engine_io.py::test_tune_keeps_the_flags",
+    "tests/tuning/test_labelled.py::test_a_candidate_that_loses_accuracy_does_not_win",
 ]
 
 
@@ -64,15 +72,19 @@ def install_bindings(requirement, major, folder):
 
 @pytest.mark.parametrize("requirement", BINDINGS)
 def test_release(tmp_path, requirement):
+    run_on_stand_in(OF_THE_BINDINGS, requirement, tmp_path)
+
+
+def test_commands_that_run_engines(tmp_path):
+    run_on_stand_in(OF_THE_COMMANDS, BINDINGS[-1], tmp_path)
+
+
+def run_on_stand_in(tests, requirement, tmp_path):
     major = requirement.partition("==")[2].split(".")[0]
     install_bindings(requirement, major, tmp_path)
     (tmp_path / "sitecustomize.py").write_text("from tests.support.stand_in import install\ninstall()\n")
     paths = {"PYTHONPATH": f"{tmp_path}:{ROOT}", "LD_LIBRARY_PATH": str(tmp_path)}
-    selection = [*TESTS, "-m", "not real_gpu", "--require-gpu"]
-    if major == "11":
-        selection += ["tests/tuning/test_tune.py", "tests/tuning/test_packed.py"]
-        selection.append("tests/api/test_engine_io.py::test_tune_keeps_the_flags")
-        selection.append("tests/tuning/test_labelled.py::test_a_candidate_that_loses_accuracy_does_not_win")
+    selection = [*tests, "-m", "not real_gpu", "--require-gpu"]
     result = subprocess.run(
         [sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", *selection],
         cwd=ROOT,
