@@ -142,7 +142,8 @@ class Repair:
     declined: Mapping[str, str] = field(default_factory=dict)
     """The nodes that fit its pattern and that it left, by name, each with the reason."""
     error: float | None = None
-    """The largest relative L2 error of its results against the source's. None if they were not compared."""
+    """The largest relative L2 error of its results against the source's. None if they were not compared, or only
+    together with an inexact rule's, which then has the error."""
     limit: float | None = None
     """The error that it is allowed. None for a rule that keeps the function."""
 

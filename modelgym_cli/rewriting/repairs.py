@@ -36,6 +36,8 @@ _EXACT_LIMITS_IN_16_BITS = {ir.DataType.BFLOAT16: 2e-2, ir.DataType.FLOAT16: 2e-
 _INEXACT_LIMIT = 0.25
 # Two rows show a repair that mixes them up.
 _ROWS = 2
+_EXACT_HINT = "This is a fault in mgym. Export the model without that operator."
+_INEXACT_HINT = "The file's own rounding to 8 bits may be that coarse. Build the float model that it was made from."
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -92,14 +94,15 @@ def _check(
     inexact = {rule.name for rule in RULES if not rule.is_exact}
     errors: dict[str, float] = {}
     for name, origin in checkpoints.items():
-        is_exact = inexact.isdisjoint(origin.rules)
-        limit = exact_limit if is_exact else _INEXACT_LIMIT
+        inexact_here = inexact.intersection(origin.rules)
+        limit = _INEXACT_LIMIT if inexact_here else exact_limit
         if actual[name].shape != expected[name].shape:
-            raise _wrong(origin, f"'{name}' has shape {list(actual[name].shape)}, not {list(expected[name].shape)}")
+            raise _wrong(origin, f"'{name}' has shape {list(actual[name].shape)}, not {list(expected[name].shape)}.")
         distance = _distance(expected[name], actual[name])
         if not distance <= limit:
-            raise _wrong(origin, f"'{name}' is off by {distance:.1e}, and the limit is {limit:.1e}")
-        for rule in origin.rules:
+            fault = f"'{name}' is off by {distance:.1e}, and the limit is {limit:.1e}."
+            raise _wrong(origin, fault, _INEXACT_HINT if inexact_here else _EXACT_HINT)
+        for rule in inexact_here or origin.rules:
             errors[rule] = max(distance, errors.get(rule, 0))
     reports = []
     for report in repaired.reports:
@@ -201,8 +204,8 @@ def _distance(expected: Array, actual: Array) -> float:
     return float(np.linalg.norm(got[finite] - wanted[finite])) / size
 
 
-def _wrong(origin: Origin, fault: str) -> ToolError:
+def _wrong(origin: Origin, fault: str, hint: str = _EXACT_HINT) -> ToolError:
     return ToolError(
         f"The repair {listing(origin.rules)} of the node '{origin.nodes[0]}' differs from the source: {fault}",
-        "This is a fault in mgym, and nothing was written. Export the model without that operator.",
+        hint,
     )

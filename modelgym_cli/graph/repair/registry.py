@@ -98,11 +98,11 @@ def repair(model: ir.Model, needed: Collection[str], lineage: Lineage | None = N
 
 def _apply_each(rules: Sequence[Rule], model: ir.Model, lineage: Lineage) -> tuple[Repair, ...]:
     present = {op_of(node) for node in model.graph.all_nodes()}
+    before = producers_by_node(model)
     reports = []
     for rule in rules:
         if present.isdisjoint(rule.operators):
             continue
-        before = producers_by_node(model)
         report, added = _apply(rule, model)
         if report.nodes or report.declined:
             reports.append(report)
@@ -111,7 +111,8 @@ def _apply_each(rules: Sequence[Rule], model: ir.Model, lineage: Lineage) -> tup
             normalize(model)
             lineage.record(rule.name, added, before, model)
             present = {op_of(node) for node in model.graph.all_nodes()}
-        else:
+            before = producers_by_node(model)
+        elif any(node.name not in before for node in model.graph.all_nodes()):
             # A rule may have added nodes before it found that it had to stop.
             remove_unused(model)
     return tuple(reports)

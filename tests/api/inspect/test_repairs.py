@@ -3,9 +3,12 @@
 import subprocess
 import sys
 
+import numpy as np
+import onnx
 import pytest
 
 from modelgym_cli import inspect_file
+from modelgym_cli.api.inspect.unsupported import may_need_repair
 from modelgym_cli.graph.source import Source
 from modelgym_cli.rewriting.repairs import repair_source
 from modelgym_cli.trt.sdk import load_sdk
@@ -39,3 +42,20 @@ def test_a_file_with_no_such_node_is_read_without_the_onnx_package():
         assert all(inspect_file(path).unsupported_nodes == () for path in sys.argv[1:])
         assert not {"onnx", "onnx_ir"} & sys.modules.keys()"""
     subprocess.run([sys.executable, "-c", script, graphs.encoder("e.onnx"), graphs.convnet("c.onnx")], check=True)
+
+
+@pytest.mark.parametrize(
+    ("nodes", "expected"),
+    [
+        ("y, places = TopK(x, few)", False),
+        ("y, places = TopK(x, many)", True),
+        ("k = Shape(x) y, places = TopK(x, k)", True),
+        ("q = QuantizeLinear(x, scale, zero) y = DequantizeLinear(q, scale, zero)", False),
+        ("q = QuantizeLinear(x, scale, zero) t = Transpose(q) y = DequantizeLinear(t, scale, zero)", True),
+        ("u = Cast<to = 2>(x) y = Cast<to = 1>(u)", True),
+    ],
+)
+def test_the_rules_are_loaded_only_for_a_form_that_may_need_them(nodes, expected):
+    constants = {"few": graphs.i64([300]), "many": graphs.i64([5000]), "scale": graphs.f32(1), "zero": np.int8(0)}
+    path = graphs.write("m.onnx", f"g (float[n] x) => (float[m] y) {{ {nodes} }}", **constants)
+    assert may_need_repair(onnx.load(path)) == expected
