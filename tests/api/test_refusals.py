@@ -139,7 +139,9 @@ def test_nodes_that_mgym_made_are_traced_to_the_file_and_a_declined_repair_is_to
     assert all(culprits.in_source([node.name]) for node in graph.model.graph)
     [unnamed] = culprits.in_source(["Sin"])
     assert culprits.describe(unnamed) == "the Sin node that makes 'b'"
-    assert culprits.why_not_repaired([unnamed]) == "The repair 'waves' does not apply: its period is not a constant."
+    assert culprits.why_not_repaired([unnamed]) == (
+        "The repair 'waves' does not apply at the node 'node_c' (Cos): its period is not a constant."
+    )
     assert culprits.why_not_repaired(culprits.in_source(["node_y"])) == ""
 
 
@@ -157,6 +159,16 @@ def test_tensorrt_s_words_are_read_rightly(logged, wanted, unwanted):
     message = str(build_failure(load_sdk("rtx"), log, {"a": "Abs", "b": "Neg"}, has_gpu=False))
     assert wanted in message
     assert not any(word in message for word in (unwanted, "CUDA", "--precision none"))
+
+
+def test_the_parser_s_reason_comes_without_its_complaints_about_cuda(mgym, monkeypatch):
+    monkeypatch.setenv("MGYM_EXPLAIN_SECONDS", "0")
+    text = "g (float[1, 2, 2, 2, 2, 2] x) => (float[1, 2, 2, 2, 2, 2] y) { y = Conv(x, w) }"
+    write("m.onnx", text, w=normal(2, 2, 1, 1, 1, 1))
+    message = mgym("build", "m.onnx", "--json", code=4).json["error"]["message"]
+    assert "'node_y' (Conv)" in message
+    assert "kernelSize" in message
+    assert not re.search("cuda|Error Code|[.]cpp", message, re.IGNORECASE)
 
 
 @pytest.mark.slow

@@ -43,6 +43,7 @@ OF_THE_COMMANDS = [
     "tests/api/test_engine_io.py::test_eval_scores_images_and_the_sources_arrays[engine]",
     "tests/api/test_engine_io.py::test_an_engine_with_another_mean_than_its_manifest_fails",
     "tests/api/test_engine_io.py::test_only_an_engine_built_for_fp16_rounds_its_inputs",
+    "tests/api/test_edits.py::test_an_edited_engine_is_verified_and_timed",
     "tests/api/test_packed_build.py::test_a_packed_engine_passes_verify",
     "tests/api/verify/test_advice.py::test_a_stale_engine_that_fails_is_to_be_built_again",
     "tests/api/pipeline/test_pipeline.py::test_an_engine_that_was_copied_alone",

@@ -63,6 +63,7 @@ def cut_before(model: ir.Model, nodes: Iterable[ir.Node]) -> list[str]:
     place = _places_of_activations(graph)
     read = {value for node in graph if not lost.isdisjoint(node.outputs) for value in reads_of(node)}
     ends = {value for value in read - lost if value in place}
+    ends -= _easily_made_from(ends, graph, place)
     if len(ends) > _FEW_TENSORS:
         ends = _narrowest_above(ends, place)
     # An output that needs none of the nodes is named too, since the cut would replace it.
@@ -79,6 +80,16 @@ def _places_of_activations(graph: ir.Graph) -> dict[ir.Value, int]:
             for value in node.outputs:
                 place[value] = len(place)
     return place
+
+
+def _easily_made_from(ends: set[ir.Value], graph: ir.Graph, place: dict[ir.Value, int]) -> set[ir.Value]:
+    """Return the tensors that follow from these alone, through no layer with weights."""
+    made: set[ir.Value] = set()
+    for node in graph:
+        operands = [value for value in reads_of(node) if value in place or value.is_graph_input()]
+        if _can_be_left_out(node, place) and all(value in ends or value in made for value in operands):
+            made.update(node.outputs)
+    return made
 
 
 def _narrowest_above(ends: set[ir.Value], place: dict[ir.Value, int]) -> set[ir.Value]:

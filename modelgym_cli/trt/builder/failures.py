@@ -1,7 +1,7 @@
 """Puts the parser's and the builder's failures in terms of the user's model."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -49,7 +49,7 @@ class _KnownFailure:
 
 
 _DATA_DEPENDENT = _KnownFailure(
-    pattern=r"data.dependent|\bDDS\b",
+    pattern=r"data.dependent|\bDDS\b|is a shape tensor and must have type",
     cause="A shape depends on the data, which this SDK cannot build here.",
     hint="Keep that step outside the model. The full TensorRT (--sdk tensorrt) takes more of these.",
     quotes_tensorrt=False,
@@ -107,6 +107,12 @@ _KNOWN_FAILURES = (
         hint="Make that input a constant in the model, and export it again.",
     ),
     _KnownFailure(
+        pattern=r"Failed to convert ONNX dimensions",
+        cause="One of its tensors has more than the 8 axes that TensorRT allows.",
+        hint="Merge some of the axes in the model.",
+        quotes_tensorrt=False,
+    ),
+    _KnownFailure(
         pattern=r"K exceeds the maximum",
         cause="It selects more elements than TensorRT can.",
         hint="Lower K in the model.",
@@ -147,10 +153,10 @@ def parse_failure(sdk: Sdk, parser: Any, log: Transcript, *, has_gpu: bool) -> M
     """Return the error for a graph that the parser refused. The first node at fault gives the cause."""
     errors = [parser.get_error(index) for index in range(parser.num_errors)]
     if not errors:
-        return _explained(f"{sdk} cannot read", {}, _first_reason(log, has_gpu))
+        return _explained(f"{sdk} cannot read", {}, _first_reason(log.errors, has_gpu))
     nodes = {error.node_name(): error.node_operator() for error in errors if error.node_operator()}
     known = _DATA_DEPENDENT if errors[0].node_operator() in sdk.unbuildable_operators else None
-    return _explained(f"{sdk} cannot take", nodes, errors[0].desc(), known)
+    return _explained(f"{sdk} cannot take", nodes, _first_reason(errors[0].desc().splitlines(), has_gpu), known)
 
 
 def build_failure(sdk: Sdk, log: Transcript, operators: Mapping[str, str], *, has_gpu: bool) -> MgymError:
@@ -158,7 +164,7 @@ def build_failure(sdk: Sdk, log: Transcript, operators: Mapping[str, str], *, ha
     lead = f"{sdk} cannot build"
     if unbuildable := {name: op for name, op in operators.items() if op in sdk.unbuildable_operators}:
         return _explained(lead, unbuildable, "", _DATA_DEPENDENT)
-    detail = _first_reason(log, has_gpu)
+    detail = _first_reason(log.errors, has_gpu)
     words = set(_NAME_SEPARATOR.split(_FUSED_REGION.sub("", detail)))
     # An unnamed node is called after its operator, and that word need not mean this node.
     mentioned = {name: op for name, op in operators.items() if name in words and name != op}
@@ -185,8 +191,10 @@ def check_warnings(log: Transcript) -> None:
             )
 
 
-def _first_reason(log: Transcript, has_gpu: bool) -> str:
-    return next((error for error in log.errors if has_gpu or not _NO_DRIVER.search(error)), "")
+def _first_reason(errors: Iterable[str], has_gpu: bool) -> str:
+    """Return the first error that says something of the graph. The parser's description holds several, one a line."""
+    reasons = (error for error in errors if error.strip() and not error.startswith("Invalid Node"))
+    return next((reason for reason in reasons if has_gpu or not _NO_DRIVER.search(reason)), "")
 
 
 def _explained(lead: str, nodes: Mapping[str, str], detail: str, known: _KnownFailure | None = None) -> MgymError:

@@ -95,3 +95,11 @@ def test_a_wide_cut_is_moved_up_and_keeps_the_outputs_beside_it():
     normalize(model)
     assert cut_before(model, [model.graph.node("node_y")]) == ["scores", "kept"]
     assert cut_before(model, [model.graph.node("node_scores")]) == []
+
+
+@pytest.mark.parametrize(("step", "expected"), [("Sign(a)", ["a"]), ("MatMul(a, a)", ["a", "b"])])
+def test_a_cut_leaves_out_a_tensor_that_is_cheap_to_make_from_another(step, expected):
+    text = f"g (float[4, 4] x) => (float[4, 4] y) {{ a = Relu(x) b = {step} y = custom.Choose(a, b) }}"
+    model = Source.open(write("m.onnx", text)).model
+    normalize(model)
+    assert cut_before(model, [model.graph.node("node_y")]) == expected

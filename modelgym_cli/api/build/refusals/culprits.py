@@ -1,6 +1,6 @@
 """Traces the nodes of the graph that TensorRT was given back to those of the user's file."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 import onnx_ir as ir
 
@@ -65,13 +65,18 @@ class Culprits:
             return f"the node '{node.name}' ({node.op_type})"
         return f"the {node.op_type} node that makes '{node.outputs[0].name}'"
 
-    def why_not_repaired(self, nodes: Iterable[ir.Node]) -> str:
+    def why_not_repaired(self, nodes: Sequence[ir.Node]) -> str:
         """Return a sentence on the nearest repair rule that declined, or nothing if none did."""
-        reasons = {}
+        declined = {}
         for repair in self._graph.report.repairs if self._graph else ():
             for name, reason in repair.declined.items():
-                reasons[self._origin(name)] = f"The repair '{repair.name}' does not apply: {reason.rstrip('.')}."
-        return next((reasons[node] for node in _and_later(nodes, _LONGEST_PATTERN) if node in reasons), "")
+                declined[self._origin(name)] = repair.name, reason.rstrip(".")
+        for node in _and_later(nodes, _LONGEST_PATTERN):
+            if node in declined:
+                rule, reason = declined[node]
+                place = "" if node in nodes[:1] else f" at {self.describe(node)}"
+                return f"The repair '{rule}' does not apply{place}: {reason}."
+        return ""
 
 
 def _and_later(nodes: Iterable[ir.Node], steps: int) -> Iterator[ir.Node]:

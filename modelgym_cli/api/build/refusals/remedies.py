@@ -10,8 +10,9 @@ import onnx_ir as ir
 from modelgym_cli.api.build.refusals.culprits import Culprits
 from modelgym_cli.api.build.refusals.trials import OutOfTime, Trials
 from modelgym_cli.errors import Refusal
+from modelgym_cli.graph.cloning import clone_model
 from modelgym_cli.graph.editing import CONTROL_FLOW, inputs_of
-from modelgym_cli.graph.edits.cutting import cut_before
+from modelgym_cli.graph.edits.cutting import cut, cut_before
 from modelgym_cli.graph.edits.reach import following
 from modelgym_cli.settings.build import BuildSpec
 from modelgym_cli.settings.precision import Precision, PrecisionSettings
@@ -106,7 +107,9 @@ class Remedies:
             except OutOfTime:
                 return f"Try {flags}. {_NOT_TRIED}"
             if refusal is None:
-                count = sum(node.outputs[0].name in lost for node in model.graph)
+                rest = clone_model(model)
+                cut(rest, names)
+                count = len(model.graph) - len(rest.graph)
                 return f"It builds with {flags}, which leaves {count} of its {len(model.graph)} nodes to your own code."
             more = {self.culprits.enclosing(node)[-1] for node in self.culprits.in_source(refusal.nodes)}
             if more <= left_out:
