@@ -66,6 +66,7 @@ def cut_before(model: ir.Model, nodes: Iterable[ir.Node]) -> list[str]:
     ends -= _easily_made_from(ends, graph, place)
     if len(ends) > _FEW_TENSORS:
         ends = _narrowest_above(ends, place)
+        ends -= _easily_made_from(ends, graph, place)
     # An output that needs none of the nodes is named too, since the cut would replace it.
     ends |= following(graph, ends).intersection(graph.outputs, place) - lost
     return [value.name or "" for value in sorted(ends, key=place.__getitem__)]
