@@ -37,6 +37,10 @@ class CpuModel:
     def exact(cls, model: ir.Model) -> Self:
         """Run the graph with its 16-bit arithmetic done in fp32, which gives the reference result."""
         to_fp32(model, HALF_TYPES)
+        for node in model.graph.all_nodes():
+            if node.op_type == "MatMulNBits":
+                # This allows ONNX Runtime to round the activations for speed.
+                node.attributes.pop("accuracy_level", None)
         return cls(model)
 
     @classmethod

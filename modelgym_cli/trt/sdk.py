@@ -52,6 +52,7 @@ _REPAIRS = (
     "integer-operators",
     "qdq-pairs",
     "float-activations",
+    "block-weights",
     "uint8-operators",
     "uint8-casts",
     # Forms that depend on the data and need not

@@ -5,6 +5,7 @@ from pathlib import Path
 import onnx
 from onnxruntime import quantization
 from onnxruntime.quantization import QuantFormat, QuantType
+from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
 
 from tests.support.graphs import f32, i64, normal, samples, write
 
@@ -73,7 +74,7 @@ def _float_file(model, path):
     """The quantizer takes no file that imports a domain which it does not know."""
     source = Path(path).with_suffix(".float.onnx")
     proto = onnx.load(model(source))
-    del proto.opset_import[1:]
+    del proto.opset_import[1]
     onnx.save(proto, source)
     return source
 
@@ -89,4 +90,37 @@ def static(model, path, activations=QuantType.QUInt8, weights=QuantType.QInt8, f
     quantization.quantize_static(
         source, path, reader, form, activation_type=activations, weight_type=weights, **options
     )
+    return path
+
+
+def in_blocks(path, **options):
+    """One MatMul whose inputs fill four blocks and a half."""
+    write(path, "g (float[batch, 72] x) => (float[batch, 8] y) { y = MatMul(x, w) }", w=normal(72, 8, scale=0.1))
+    quantizer = MatMulNBitsQuantizer(onnx.load(path), block_size=16, **options)
+    quantizer.process()
+    onnx.save(quantizer.model.model, path)
+    return path
+
+
+def optimized_encoder(path):
+    """The embeddings and the attention that ONNX Runtime's transformer optimizer writes."""
+    text = """g (int32[batch, 6] input_ids, int32[batch, 6] attention_mask) => (float[batch, 6, 16] y) {
+        h, lengths = com.microsoft.EmbedLayerNormalization(
+            input_ids, attention_mask, words, places, kinds, g, b, attention_mask
+        )
+        y = com.microsoft.Attention<num_heads = 2>(h, w, bias, lengths)
+    }"""
+    shapes = {
+        "words": (20, 16),
+        "places": (6, 16),
+        "kinds": (2, 16),
+        "g": (16,),
+        "b": (16,),
+        "w": (16, 48),
+        "bias": (48,),
+    }
+    weights = {name: normal(*shape, seed=seed, scale=0.4) for seed, (name, shape) in enumerate(shapes.items())}
+    model = onnx.load(write(path, text, **weights))
+    model.opset_import.append(onnx.helper.make_opsetid("com.microsoft", 1))
+    onnx.save(model, path)
     return path

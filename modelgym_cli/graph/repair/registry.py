@@ -13,6 +13,7 @@ from modelgym_cli.graph.repair.rule import Declined, Replacement, Rule, Writer
 from modelgym_cli.graph.repair.rules import (
     antialiased_resize,
     attention_forms,
+    block_weights,
     col2im,
     constant_folding,
     constant_selection,
@@ -45,6 +46,7 @@ RULES: tuple[Rule, ...] = (
     integer_operators.RULE,
     qdq_pairs.RULE,
     float_activations.RULE,
+    block_weights.RULE,
     # ONNX Runtime's own operators
     fused_conv.RULE,
     fused_gemm.RULE,

@@ -19,6 +19,13 @@ def test_the_graph_is_held_to_its_own_precision_and_the_repair_to_the_files_nois
     assert "rounds its activations" in " ".join(result["notes"])
 
 
+@pytest.mark.gpu
+def test_an_engines_rows_are_checked_though_the_files_depend_on_each_other(mgym):
+    mgym("build", dynamic(graphs.mlp, "q.onnx"))
+    result = mgym("verify", "q.onnx", "q.engine", "--json").json
+    assert {"dequantization", "engine", "rows"} <= stages_of(result).keys()
+
+
 def weights_a_tenth_too_large(monkeypatch):
     def float_weight(stored, node, writer):
         return writer.add("Mul", quantized.float_weight(stored, node, writer), graphs.f32(1.1))

@@ -5,7 +5,7 @@ import onnx
 
 from tests.support import graphs
 from tests.support.graphs import f32, i64, normal, write
-from tests.support.quantized import dynamic, every_layer, static
+from tests.support.quantized import dynamic, every_layer, in_blocks, static
 
 # Each makes the uint8 tensor `y` from the inputs `a` and `b`. A name with `#` is its own.
 UINT8_STEPS = {
@@ -83,6 +83,7 @@ def _with_flags(save, *flags):
 GRAPHS = {
     "dynamic": _with_flags(lambda path: dynamic(graphs.encoder, path, per_channel=True), "--seq-len", "16"),
     "qoperator": _with_flags(lambda path: static(every_layer, path, per_channel=True)),
+    "block-weights": _with_flags(in_blocks),
     "uint8": _with_flags(uint8_graph),
     "question-marks": _with_flags(question_marks, "--shapes", "x:2x3x8x24"),
     "flat-stft": _with_flags(flat_stft),

@@ -14,7 +14,7 @@ from modelgym_cli.graph.repair.rounding import make_weights_unsigned, with_float
 from modelgym_cli.graph.source import Source
 from tests.support import graphs
 from tests.support.graphs import f32, i64, normal, relative_l2, run_exact, samples, write
-from tests.support.quantized import dynamic, every_layer, recurrent, static
+from tests.support.quantized import dynamic, every_layer, optimized_encoder, recurrent, static
 from tests.support.repairs import assert_declined, assert_repaired, repaired
 
 U8, S8 = QuantType.QUInt8, QuantType.QInt8
@@ -101,6 +101,18 @@ def test_a_quantized_lstm(per_channel):
     actual = CpuModel.exact(model).run({"x": normal(5, 3, 8)})
     for name, expected in run_exact("q.float.onnx", x=normal(5, 3, 8)).items():
         assert relative_l2(actual[name], expected) < 0.02
+
+
+@pytest.mark.parametrize("per_channel", [False, True])
+def test_quantized_embeddings_and_attention(per_channel):
+    path = dynamic(optimized_encoder, "q.onnx", per_channel=per_channel, extra_options={"DefaultTensorType": 1})
+    assert {"QAttention", "QEmbedLayerNormalization"} <= {node.op_type for node in onnx.load(path).graph.node}
+    feed = {"input_ids": np.int32([range(6), range(14, 20)]), "attention_mask": np.int32([[1] * 6, [1] * 4 + [0] * 2])}
+    expected = run_file(path, feed)["y"]
+    assert relative_l2(CpuModel.exact(with_float_operators(Source.open(path))).run(feed)["y"], expected) < 1e-3
+    model, _ = repaired(path)
+    assert_all_float(model)
+    assert relative_l2(CpuModel.exact(model).run(feed)["y"], expected) < 0.02
 
 
 def test_where_and_argmax_of_quantized_values():
