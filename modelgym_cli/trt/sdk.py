@@ -53,6 +53,7 @@ _REPAIRS = (
     "qdq-pairs",
     "float-activations",
     "block-weights",
+    "uint8-resize",
     "uint8-operators",
     "uint8-casts",
     # Forms that depend on the data and need not

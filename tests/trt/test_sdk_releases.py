@@ -29,6 +29,7 @@ OF_THE_BINDINGS = [
     "tests/trt/runtime/test_plan.py",
     "tests/trt/test_build_and_verify.py",
     "tests/settings/test_builder.py",
+    "tests/api/verify/test_dequantization.py::test_an_engines_rows_are_checked_though_the_files_depend_on_each_other",
     "tests/api/bench/test_backends.py",
     "tests/api/inspect/test_engines.py",
     "tests/trt/runtime/test_pad_up.py::test_only_an_engine_with_a_ladder_pads",

@@ -38,6 +38,7 @@ from modelgym_cli.graph.repair.rules import (
     skip_layer_norm,
     uint8_casts,
     uint8_operators,
+    uint8_resize,
 )
 
 # Each may rely on those before it.
@@ -47,6 +48,7 @@ RULES: tuple[Rule, ...] = (
     qdq_pairs.RULE,
     float_activations.RULE,
     block_weights.RULE,
+    uint8_resize.RULE,
     # ONNX Runtime's own operators
     fused_conv.RULE,
     fused_gemm.RULE,

@@ -49,6 +49,14 @@ def uint8_graph(path, names=tuple(UINT8_STEPS)):
     return path
 
 
+def uint8_resize(path):
+    text = """g (uint8[n, 3, 8, 8] x) => (float[n, 3, 12, 12] y) {
+        larger = Resize<mode = "linear">(x, , scales)
+        y = Cast<to = 1>(larger)
+    }"""
+    return write(path, text, scales=f32([1, 1, 1.5, 1.5]))
+
+
 def question_marks(path, name="?"):
     text = "g (float[n, 3, h, w] x) => (float[n, 8, h, w] y) { y = Conv(x, weight) }"
     model = onnx.load(write(path, text, weight=normal(8, 3, 3, 3)))
@@ -85,6 +93,7 @@ GRAPHS = {
     "qoperator": _with_flags(lambda path: static(every_layer, path, per_channel=True)),
     "block-weights": _with_flags(in_blocks),
     "uint8": _with_flags(uint8_graph),
+    "uint8-resize": _with_flags(uint8_resize),
     "question-marks": _with_flags(question_marks, "--shapes", "x:2x3x8x24"),
     "flat-stft": _with_flags(flat_stft),
     "group-normalization": _with_flags(old_group_normalization),

@@ -27,7 +27,7 @@ from modelgym_cli.graph.repair.rules.uint8_casts import IN_RANGE
 
 _UINT8, _INT32, _FLOAT = ir.DataType.UINT8, ir.DataType.INT32, ir.DataType.FLOAT
 _BITWISE = frozenset({"BitShift", "BitwiseAnd", "BitwiseNot", "BitwiseOr", "BitwiseXor"})
-_MAY_WRAP = frozenset({"Add", "BitShift", "Einsum", "Mul", "Resize", "ScatterElements", "ScatterND", "Sub"})
+_MAY_WRAP = frozenset({"Add", "BitShift", "Einsum", "Mul", "ScatterElements", "ScatterND", "Sub"})
 # ONNX or TensorRT has no int32 form of these. Every 16-bit float holds a byte exactly.
 _NEEDS_FLOATS = frozenset({"ArgMax", "ArgMin", "MaxPool", "Resize", "TopK"})
 _STAYS_IN_RANGE = frozenset(

@@ -1,4 +1,4 @@
-"""The two rules for uint8, which work as one."""
+"""The rules for uint8, which work as one."""
 
 import numpy as np
 import onnx_ir as ir
@@ -42,6 +42,20 @@ def test_a_cast_truncates_and_wraps(x):
     kind = "float" if x.dtype.kind == "f" else x.dtype.name
     text = f"g ({kind}[n] x) => (float[n] y, uint8[n] u) {{ u = Cast<to = 2>(x) y = Cast<to = 1>(u) }}"
     assert_equal_with_no_inner_uint8(write("m.onnx", text), x=x)
+
+
+@pytest.mark.parametrize(("scales", "antialias"), [([1, 1, 1.5, 2], 0), ([1, 1.5, 1.5, 1], 0), ([1, 1, 0.5, 0.5], 1)])
+def test_an_interpolated_pixel_is_within_one(scales, antialias):
+    text = f"""g (uint8[1, 4, 8, 8] x) => (uint8[n, c, h, w] y) {{
+        y = Resize<mode = "linear", antialias = {antialias}>(x, , s)
+    }}"""
+    path, x = write("m.onnx", text, 18, s=f32(scales)), np.random.default_rng(0).permutation(BYTES).reshape(1, 4, 8, 8)
+    model, reports = repaired(path)
+    assert reports["uint8-resize"].nodes
+    difference = CpuModel.exact(model).run({"x": x})["y"].astype(int) - run_exact(path, x=x)["y"]
+    assert np.abs(difference).max() <= 1
+    # Rounding where the file truncates, or the reverse, would shift the mean by a half.
+    assert abs(difference.mean()) < 0.25
 
 
 def test_what_cannot_wrap_costs_no_mod():
