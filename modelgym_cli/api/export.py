@@ -3,16 +3,18 @@
 import logging
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from modelgym_cli import progress
-from modelgym_cli.errors import InputError, listing, require
+from modelgym_cli.errors import InputError, choices_hint, listing, require
 from modelgym_cli.export.request import ExportRequest
 from modelgym_cli.files.inputs import StrPath
 from modelgym_cli.files.outputs import check_outputs, remove_if_empty
 from modelgym_cli.formats.export_metadata import ExportMetadata
+from modelgym_cli.settings.dynamic_axes import DynamicAxes, DynamicAxis, parse_dynamic_axes
+from modelgym_cli.settings.export import Exporter
 from modelgym_cli.tensors.profiles import DEFAULT_SEQ_LEN
 from modelgym_cli.tensors.signature import TensorSpec
 
@@ -44,6 +46,8 @@ class ExportResult:
     """Weights that the checkpoint lacked, which are seeded and untrained."""
     parts: tuple["ExportResult", ...] = ()
     """For an encoder-decoder model, the encoder and the decoder. The fields above are then the encoder's."""
+    exporter: str = "dynamo"
+    """The exporter that traced the model: "dynamo" or "torchscript"."""
 
     def __fspath__(self) -> str:
         return str(self.output)
@@ -61,6 +65,8 @@ class ExportResult:
             "component": self.metadata.component,
             "relative_l2": self.relative_l2,
             "new_weights": list(self.new_weights),
+            "exporter": self.exporter,
+            "axis_limits": {axis: asdict(limit) for axis, limit in self.metadata.axis_limits.items()},
             "parts": [part.to_json() for part in self.parts],
         }
 
@@ -79,8 +85,12 @@ class OnnxExporter:
     """A Hub model's fixed length, or the one that `build` tunes for. None means 128, if the model allows."""
     dynamic_image_size: bool = False
     """Whether the graph takes images of any height and width."""
+    exporter: str | None = None
+    """One of "dynamo", "torchscript", or "auto", which tries them in that order. None means the last."""
 
     def __post_init__(self) -> None:
+        if self.exporter is not None and self.exporter.lower() not in list(Exporter):
+            raise InputError(f"--exporter is '{self.exporter}'.", choices_hint(self.exporter, Exporter, "Exporters"))
         if self.seq_len is not None and self.seq_len < 1:
             raise InputError(f"--seq-len is {self.seq_len}.", f"Give 1 or more, such as {DEFAULT_SEQ_LEN}.")
 
@@ -92,6 +102,7 @@ class OnnxExporter:
         dummy_inputs: Any = None,
         *,
         output_names: Sequence[str] | None = None,
+        dynamic_axes: DynamicAxes | None = None,
     ) -> ExportResult:
         """Export your own module, which is left as it was found.
 
@@ -104,11 +115,14 @@ class OnnxExporter:
             dummy_inputs: An example: a dict by argument name, a tuple or one tensor. Tensors and arrays become the
                 graph's inputs, and other values are fixed in it.
             output_names: A name for each output tensor, in place of the keys or positions that the module returns.
+            dynamic_axes: The axes that may vary besides the batch, as `torch.onnx.export` takes them:
+                `{"images": {2: "height"}}`. A name may carry a minimum, a maximum and a multiple: "height:64:1280:32".
 
         Raises:
             ToolError: PyTorch cannot trace the module.
             CheckFailedError: The graph does not match PyTorch.
         """
+        stated = parse_dynamic_axes(dynamic_axes)
         require("torch", "export", "Exporting")
         from modelgym_cli.export.modules import job_for_module
 
@@ -120,7 +134,7 @@ class OnnxExporter:
             output_names=output_names,
             dynamic_image_size=self.dynamic_image_size,
         ) as job:
-            return self._export_jobs([job], Path(output_path))
+            return self._export_jobs([job], Path(output_path), stated)
 
     @classmethod
     def from_huggingface(
@@ -138,6 +152,8 @@ class OnnxExporter:
         dynamic_image_size: bool = False,
         component: str | None = None,
         with_cache: bool = False,
+        dynamic_axes: DynamicAxes | None = None,
+        exporter: str | None = None,
     ) -> ExportResult:
         """Export a Hub id, a model folder, a `.pt2` archive or `file.py:factory`.
 
@@ -158,12 +174,15 @@ class OnnxExporter:
             dynamic_image_size: Let the graph take images of any height and width.
             component: The one tower to export: "vision", "text", "audio", "encoder", "decoder" or a submodule's path.
             with_cache: Give a decoder its key and value cache as inputs and outputs.
+            dynamic_axes: More axes that may vary: a dict as for `export`, or strings such as "images:2=height".
+            exporter: "dynamo", "torchscript", or "auto", which tries them in that order. None means "auto".
 
         Raises:
             ToolError: PyTorch cannot trace the model.
             CheckFailedError: The graph does not match PyTorch.
         """
-        exporter = cls(opset, dynamic_batch, dynamic_seq, seq_len, dynamic_image_size)
+        instance = cls(opset, dynamic_batch, dynamic_seq, seq_len, dynamic_image_size, exporter)
+        stated = parse_dynamic_axes(dynamic_axes)
         require("torch", "export", "Exporting")
         from modelgym_cli.export.quiet import quiet_libraries
         from modelgym_cli.export.sources import open_jobs, source_files
@@ -183,11 +202,12 @@ class OnnxExporter:
         with ExitStack() as stack:
             with quiet_libraries(), progress.task(f"Loading {model_id}"):
                 jobs = stack.enter_context(open_jobs(request))
-            return exporter._export_jobs(jobs, Path(output_path))
+            return instance._export_jobs(jobs, Path(output_path), stated)
 
-    def _export_jobs(self, jobs: Sequence["ExportJob"], output: Path) -> ExportResult:
+    def _export_jobs(self, jobs: Sequence["ExportJob"], output: Path, stated: Sequence[DynamicAxis]) -> ExportResult:
         from modelgym_cli.export.job import axis_names
         from modelgym_cli.export.quiet import quiet_libraries
+        from modelgym_cli.export.stated_axes import with_stated_axes
 
         paths = _output_paths(jobs, output)
         check_outputs(paths)
@@ -195,7 +215,7 @@ class OnnxExporter:
             raise InputError("--dynamic-image-size finds no image whose size could vary.", "Drop the flag.")
         with quiet_libraries():
             # An encoder and its decoder are both checked before either is written.
-            checked = [self._trace_and_check(job) for job in jobs]
+            checked = [self._trace_and_check(with_stated_axes(job, stated)) for job in jobs]
             results = _write(dict(zip(paths, checked, strict=True)))
         if len(results) == 1:
             return results[0]
@@ -205,8 +225,9 @@ class OnnxExporter:
         from modelgym_cli.export.parity import check_parity
         from modelgym_cli.export.tracing import trace
 
+        exporter = Exporter((self.exporter or Exporter.AUTO).lower())
         with progress.task(f"Tracing the {job.component or 'model'}"):
-            traced = trace(job, self.opset, self.dynamic_batch, self.dynamic_seq)
+            traced = trace(job, self.opset, self.dynamic_batch, self.dynamic_seq, exporter)
         if traced.new_weights:
             _log.warning(
                 "%s has no trained weights for %s. They are seeded, so the outputs mean nothing until it is "
@@ -267,4 +288,5 @@ def _result(checked: _CheckedGraph, path: Path, metadata: ExportMetadata) -> Exp
         metadata=metadata,
         relative_l2=checked.parity.relative_l2,
         new_weights=checked.trace.new_weights,
+        exporter=checked.trace.exporter.value,
     )

@@ -45,6 +45,18 @@ def export(
         bool, option(None, "--dynamic-seq/--no-dynamic-seq", help="Any sequence length.", default="on")
     ] = True,
     dynamic_image_size: Annotated[bool, option(None, "--dynamic-image-size", help="Any height and width.")] = False,
+    dynamic_axis: Annotated[
+        list[str] | None,
+        option(
+            None,
+            "--dynamic-axis",
+            metavar="AXIS",
+            help="INPUT:AXIS=NAME[:MIN:MAX[:MULTIPLE]], such as images:2=height:64:1280:32. Repeatable.",
+        ),
+    ] = None,
+    exporter: Annotated[
+        str | None, option(None, "--exporter", metavar="NAME", help="auto, dynamo or torchscript.", default="auto")
+    ] = None,
     component: Annotated[
         str | None,
         option(None, "--component", metavar="NAME", help="One tower: vision, text, audio, encoder, decoder or a path."),
@@ -76,6 +88,8 @@ def export(
             dynamic_image_size=dynamic_image_size,
             component=component,
             with_cache=with_cache,
+            dynamic_axes=dynamic_axis,
+            exporter=exporter,
         )
     terminal.show(result, _render)
 
@@ -89,3 +103,6 @@ def _render(result: "ExportResult") -> Iterator[RenderableType]:
         yield views.headline("Exported", f"{part.output} ({summary})")
         yield f"It matches PyTorch on new inputs: relative L2 error {part.relative_l2:.1e}."
         yield from views.tensors(part.inputs, part.outputs)
+        for axis, limit in part.metadata.axis_limits.items():
+            if limit.min > 1 or limit.max or limit.multiple > 1:
+                yield f"The axis '{axis}' takes {limit}."

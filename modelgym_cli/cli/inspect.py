@@ -111,8 +111,8 @@ def _export_facts(export: "ExportMetadata") -> Iterator[tuple[str, str]]:
     if export.task:
         yield "Task", export.task
     for name, limit in export.axis_limits.items():
-        if limit.max:
-            yield f"Axis {name}", f"{limit.min} to {limit.max}"
+        if limit.max or limit.multiple > 1:
+            yield f"Axis {name}", str(limit)
 
 
 def _render_engine(info: "EngineInfo", verbose: bool) -> Iterator[RenderableType]:

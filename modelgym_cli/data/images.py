@@ -106,6 +106,7 @@ class ImageReader:
         self._is_channels_first = channel_axis == 1
         self._size_axes = (3, 2) if self._is_channels_first else (2, 1)
         self._ranges = [_axis_range(self._spec, axis, ranges) for axis in self._size_axes]
+        self._limits = [signature.limit_of(self._spec.axis_name(axis)) for axis in self._size_axes]
         self._settings = _settings_for(self._spec, options, processor, letterbox)
         self._has_warned = False
         normalization = self._settings.normalization
@@ -173,9 +174,12 @@ class ImageReader:
         if plan is None:
             return Plan(size=original).resized(self._usual_size(), self._settings.config.resample), None
         edges = zip(plan.size, self._ranges, strict=True)
-        if all(sizes is None or sizes.min <= edge <= sizes.max for edge, sizes in edges):
+        is_in_range = all(sizes is None or sizes.min <= edge <= sizes.max for edge, sizes in edges)
+        wanted = plan.size if is_in_range else self._usual_size(plan.size)
+        width, height = (limit.nearest(edge) for limit, edge in zip(self._limits, wanted, strict=True))
+        size = (width, height)
+        if size == plan.size:
             return plan, None
-        size = self._usual_size(plan.size)
         if self._settings.geometry is geometry.letterbox:
             return geometry.letterboxed(Plan(size=original), size), None
         return geometry.fitted(original, plan, size, self._settings.config.resample), plan.size
@@ -199,13 +203,17 @@ class ImageReader:
             return
         self._has_warned = True
         is_fixed = all(isinstance(self._spec.axes[axis], int) for axis in self._size_axes)
+        remedy = "export with --dynamic-image-size" if is_fixed else "give --dim ranges that hold the processor's sizes"
+        for limit, edge in zip(self._limits, image.processor_size, strict=True):
+            if edge % limit.multiple:
+                remedy = f"have the processor give multiples of {limit.multiple}, such as {limit.nearest_text(edge)}"
         _log.warning(
             "The processor makes a %dx%d image %dx%d, which the model does not take, so it gets %dx%d. "
             "Results can differ from the original model's. To make them equal, %s.",
             *image.original_size,
             *image.processor_size,
             *image.pixels.shape[1::-1],
-            "export with --dynamic-image-size" if is_fixed else "give --dim ranges that hold the processor's sizes",
+            remedy,
         )
 
 

@@ -15,7 +15,7 @@ import numpy as np
 from modelgym_cli.errors import InputError, first_line, listing
 from modelgym_cli.files.outputs import atomic_write
 from modelgym_cli.settings.shapes import AxisRange
-from modelgym_cli.tensors.batching import fill_batch
+from modelgym_cli.tensors.batching import fill_batch, per_sample_inputs
 from modelgym_cli.tensors.feeds import Array, Feed
 from modelgym_cli.tensors.signature import TensorSpec
 
@@ -63,11 +63,16 @@ class _ArrayStream:
 
 
 def read_arrays(path: Path, inputs: Sequence[TensorSpec], batch: AxisRange | None) -> Iterator[Feed]:
-    """Yield the batches in a .npy or .npz file. `batch` is None for a model that has no batch axis."""
+    """Yield the batches in a .npy or .npz file. `batch` is None for a model that has no batch axis.
+
+    An input that holds one number, such as a threshold, goes with every batch.
+    """
     try:
         with ExitStack() as stack:
-            streams = _open_streams(path, inputs, stack)
-            yield from _batches(_without_unused(path, streams, inputs), inputs, batch)
+            streams = _without_unused(path, _open_streams(path, inputs, stack), inputs)
+            numbers = _take_single_numbers(streams, inputs)
+            for feed in _batches(streams, inputs, batch):
+                yield feed | numbers
     except InputError:
         raise
     except (*NPY_ERRORS, OSError, RuntimeError, zipfile.BadZipFile, zlib.error) as error:
@@ -109,6 +114,16 @@ def _without_unused(
         return streams
     _log.warning("%s: ignoring %s, which the model does not take.", path, listing(sorted(unused)))
     return {spec.name: streams[spec.name] for spec in inputs}
+
+
+def _take_single_numbers(streams: dict[str, _ArrayStream], inputs: Sequence[TensorSpec]) -> Feed:
+    """Remove from `streams`, and return, the arrays that hold one number for all samples."""
+    per_sample = per_sample_inputs(inputs)
+    numbers = {}
+    for spec in inputs:
+        if spec not in per_sample and spec.name in streams and math.prod(streams[spec.name].shape) == 1:
+            numbers[spec.name] = streams.pop(spec.name).read_all().reshape((1,) * len(spec.axes))
+    return numbers
 
 
 def _batches(

@@ -21,10 +21,11 @@ from modelgym_cli.errors import InputError
 from modelgym_cli.files.stdin import STDIN, keep_stdin
 from modelgym_cli.settings.data import DataOptions, DataSource
 from modelgym_cli.settings.shapes import AxisRange
-from modelgym_cli.tensors.batching import CPU_BATCH, batch_range, first_rows
+from modelgym_cli.tensors.batching import CPU_BATCH, batch_range, first_rows, per_sample_inputs
 from modelgym_cli.tensors.engine_io import EngineIo
 from modelgym_cli.tensors.feeds import Feed, conform
 from modelgym_cli.tensors.frozen import RemovedInputs
+from modelgym_cli.tensors.multiples import check_multiples
 from modelgym_cli.tensors.signature import Signature
 
 _log = logging.getLogger(__name__)
@@ -68,13 +69,14 @@ class SampleReader:
         label = str(source) if isinstance(source, str | os.PathLike) else "The data"
         if label == str(STDIN):
             label = "Standard input"
-        batch = batch_range(self.signature.inputs, self.batch)
+        per_sample = per_sample_inputs(self.signature.inputs)
+        batch = batch_range(per_sample, self.batch)
         count = 0
         for sample in self._raw_samples(source):
             feed = self._as_feed(sample, label)
             if batch and limit:
-                feed = first_rows(feed, max(limit - count, batch.min))
-            count += len(next(iter(feed.values()))) if batch else 1
+                feed |= first_rows({spec.name: feed[spec.name] for spec in per_sample}, max(limit - count, batch.min))
+            count += len(feed[per_sample[0].name]) if batch else 1
             if limit:
                 del truncation.is_cut[limit:]
             yield feed
@@ -102,9 +104,11 @@ class SampleReader:
     def _as_feed(self, sample: Any, label: str) -> Feed:
         try:
             named = self.removed.taken_from(self._named(sample))
-            return conform(self.io.to_source(named), self.signature.inputs, round_floats=True)
+            feed = conform(self.io.to_source(named), self.signature.inputs, round_floats=True)
+            check_multiples(feed, self.signature.inputs, self.signature.axis_limits)
         except InputError as error:
             raise InputError(f"{label}: {error.message}", error.hint) from None
+        return feed
 
     def _named(self, sample: Any) -> Mapping[str, Any]:
         if isinstance(sample, Mapping):
@@ -132,12 +136,13 @@ class SampleReader:
 
     def _read_files(self, kind: Kind, files: Sequence[Path]) -> Iterator[Feed]:
         inputs = self.signature.inputs
-        batch = batch_range(inputs, self.batch)
         if kind is Kind.ARRAYS:
             check_frozen_arrays(files, self.removed)
-            return itertools.chain.from_iterable(read_arrays(file, inputs, batch) for file in files)
+            rows = batch_range(per_sample_inputs(inputs), self.batch)
+            return itertools.chain.from_iterable(read_arrays(file, inputs, rows) for file in files)
         if kind is Kind.POLYGRAPHY:
             return itertools.chain.from_iterable(read_polygraphy(file) for file in files)
+        batch = batch_range(inputs, self.batch)
         if batch is None:
             raise InputError(
                 f"The model's inputs share no batch axis, so {kind} cannot fill them.", "Give a .npz file."

@@ -13,6 +13,7 @@ from modelgym_cli.tensors.signature import Signature, TensorSpec, ValueRange
 # Far above any real batch. Past it, generating would only exhaust the machine's memory.
 MOST_ELEMENTS = 2**30
 _SMALLEST_IMAGE = 8
+_MOST_CHANNELS = 4
 
 
 def generate(signature: Signature, shapes: Mapping[str, Shape], rng: np.random.Generator) -> Feed:
@@ -62,7 +63,12 @@ def _mask(spec: TensorSpec, shape: Shape, valid: ValueRange, rng: np.random.Gene
 
 
 def _floats(shape: Shape, valid: ValueRange | None, rng: np.random.Generator) -> Array:
-    noise = _image(shape, rng) if _is_image(shape) else rng.standard_normal(shape, np.float32)
+    if _is_image(shape):
+        noise = _image(shape, rng)
+    elif is_channels_last(shape) and _is_image(planes := (*shape[:-3], shape[-1], *shape[-3:-1])):
+        noise = np.ascontiguousarray(np.moveaxis(_image(planes, rng), -3, -1))
+    else:
+        noise = rng.standard_normal(shape, np.float32)
     if valid is None:
         return noise
     squashed: Array = valid.low + (valid.high - valid.low) * (0.5 + np.tanh(noise / 2) / 2)
@@ -79,6 +85,11 @@ def _ragged_mask(shape: Shape, rng: np.random.Generator) -> Array:
         lengths[0] = length
         lengths[-1] = shortest
     return np.arange(length) < lengths[:, None]
+
+
+def is_channels_last(shape: Shape) -> bool:
+    """Return whether a batch of images of this shape is laid out as [batch, height, width, channels]."""
+    return len(shape) > 3 and shape[-1] <= _MOST_CHANNELS < shape[-3]
 
 
 def _is_image(shape: Shape) -> bool:

@@ -163,6 +163,7 @@ def tokenized(
 ) -> Iterator[Feed]:
     """Yield batches of tokens, cut to the longest sequence allowed and padded to the longest in each batch."""
     lengths = _sequence_lengths(token_input(signature), ranges)
+    multiple = signature.limit_of(token_input(signature).axis_name(1)).multiple
     encoder = TextEncoder(signature, processor, lengths.max)
     truncation.max_tokens = lengths.max
     truncation.hint = _truncation_hint(signature, lengths.max)
@@ -170,6 +171,7 @@ def tokenized(
         tokens = encoder.encode([record[0] if len(record) == 1 else record for record in group])
         truncation.is_cut += tokens.is_cut.tolist()
         length = max(lengths.min, int(tokens.lengths.max()))
+        length += -length % multiple
         yield fill_batch(encoder.feed(tokens, np.arange(len(group)), length), batch)
 
 

@@ -7,9 +7,10 @@ from dataclasses import replace
 
 import torch
 
-from modelgym_cli.errors import ToolError
-from modelgym_cli.export.job import Axes, ExportJob, Tensors
+from modelgym_cli.errors import InputError, ToolError
+from modelgym_cli.export.job import Axes, ExportJob, Tensors, height_position
 from modelgym_cli.tensors.axes import with_sums
+from modelgym_cli.tensors.signature import AxisLimit
 
 _log = logging.getLogger(__name__)
 
@@ -30,8 +31,9 @@ def guess_axes(examples: Tensors, dynamic_image_size: bool) -> Axes:
         if len(tensor) != batch:
             continue
         axes[name][0] = "batch"
-        if tensor.ndim > 2 and tensor.shape[-2:] == image_size:
-            axes[name] |= {tensor.ndim - 2: "height", tensor.ndim - 1: "width"}
+        height = height_position(tensor)
+        if tensor.ndim > 2 and tensor.shape[height : height + 2] == image_size:
+            axes[name] |= {height: "height", height + 1: "width"}
         elif tensor.ndim in (2, 3) and tensor.shape[1] == length > 1:
             axes[name][1] = "sequence"
     return axes
@@ -45,7 +47,7 @@ def _sequence_length(examples: Tensors) -> int:
 
 
 def _image_size(examples: Tensors) -> torch.Size | None:
-    return next((tensor.shape[-2:] for tensor in examples.values() if tensor.ndim > 3), None)
+    return next((tensor.shape[height_position(tensor) :][:2] for tensor in examples.values() if tensor.ndim > 3), None)
 
 
 def choose_dynamic_axes(job: ExportJob, dynamic_batch: bool, dynamic_seq: bool) -> tuple[Axes, Tensors]:
@@ -55,18 +57,27 @@ def choose_dynamic_axes(job: ExportJob, dynamic_batch: bool, dynamic_seq: bool) 
         fixed.add("batch")
     if not dynamic_seq:
         fixed |= {"sequence", "encoder_sequence"}
+    if conflict := min(fixed & job.stated_axes.keys(), default=None):
+        flag = "--no-dynamic-batch" if conflict == "batch" else "--no-dynamic-seq"
+        raise InputError(f"The axis '{conflict}' is stated as dynamic, and {flag} fixes it.", "Drop one of the two.")
     sizes = axis_sizes(job.examples, job.axes)
-    if "batch" in sizes and dynamic_batch:
-        # torch.export takes any axis of size 1 for a constant.
-        sizes["batch"] = max(sizes["batch"], 2)
+    if "batch" in sizes and dynamic_batch and _has_outputs_for_each_sample(job, sizes):
+        fixed.add("batch")
+    # torch.export takes any axis of size 1 for a constant.
+    for axis in sizes.keys() & {"batch", *job.stated_axes} - fixed:
+        sizes[axis] = max(sizes[axis], 2)
+    if "batch" in sizes and "batch" not in fixed:
         job = _with_working_batch_axis(job, sizes)
     elif "batch" in sizes and job.task:
         # A Hugging Face model's examples are made up, so their batch size is not the user's choice.
         sizes["batch"] = 1
+    for axis in job.stated_axes.keys() - {"batch"}:
+        if not _runs_at_another_size(job, sizes, axis):
+            raise fixed_axis_error(axis)
     if "sequence" in sizes and dynamic_seq and not _runs_at_another_size(job, sizes, "sequence"):
         fixed.add("sequence")
         _warn_of_fixed_sequence(job, sizes["sequence"])
-    return _without_fixed_axes(job.axes, fixed, sizes), _resized_examples(job, sizes)
+    return _without_fixed_axes(job.axes, fixed, sizes), resized_examples(job, sizes)
 
 
 def axis_sizes(examples: Tensors, axes: Axes) -> dict[str, int]:
@@ -76,6 +87,20 @@ def axis_sizes(examples: Tensors, axes: Axes) -> dict[str, int]:
         for index, axis in input_axes.items():
             sizes[axis] = examples[name].shape[index]
     return sizes
+
+
+def _has_outputs_for_each_sample(job: ExportJob, sizes: Mapping[str, int]) -> bool:
+    """Return whether a guessed batch must be fixed, because a larger one gives more outputs, as in a detector."""
+    if not job.has_guessed_axes or "batch" in job.stated_axes:
+        return False
+    with suppress(Exception):  # The model's own code, which may raise anything.
+        larger = resized_examples(job, {**sizes, "batch": sizes["batch"] + 1})
+        if len(job.run(larger)) != len(job.run(job.examples)):
+            _log.warning(
+                "The model returns separate tensors for each sample, so its batch is fixed at %d.", sizes["batch"]
+            )
+            return True
+    return False
 
 
 def _with_working_batch_axis(job: ExportJob, sizes: Mapping[str, int]) -> ExportJob:
@@ -109,7 +134,7 @@ def _without_fixed_axes(axes: Axes, fixed: set[str], sizes: Mapping[str, int]) -
     return dynamic
 
 
-def _resized_examples(job: ExportJob, sizes: Mapping[str, int]) -> Tensors:
+def resized_examples(job: ExportJob, sizes: Mapping[str, int]) -> Tensors:
     """Cut or repeat the examples along each named axis, so that they keep valid values."""
     sizes = with_sums(sizes)
     tensors = dict(job.examples)
@@ -122,14 +147,25 @@ def _resized_examples(job: ExportJob, sizes: Mapping[str, int]) -> Tensors:
 
 def _runs_at_another_size(job: ExportJob, sizes: Mapping[str, int], axis: str) -> bool:
     """Try other sizes in PyTorch itself, since torch.export 2.13 can leave an axis dynamic that a weight fixes."""
-    candidates = [sizes[axis] + 1, sizes[axis] * 2]
+    limit = job.limits.get(axis, AxisLimit())
+    candidates = [sizes[axis] + limit.multiple, sizes[axis] * 2]
     if axis != "batch":
         candidates.append(sizes[axis] // 2)
+    if limit.multiple > 1 or limit.max == sizes[axis]:
+        candidates.append(sizes[axis] - limit.multiple)
     for size in candidates:
         with suppress(Exception):  # The model's own code, which may raise anything.
-            job.run(_resized_examples(job, {**sizes, axis: max(size, 1)}))
+            job.run(resized_examples(job, {**sizes, axis: max(size, 1)}))
             return True
     return False
+
+
+def fixed_axis_error(axis: str) -> ToolError:
+    """Return the error for an axis that the user stated as dynamic, and that has only one size."""
+    return ToolError(
+        f"The model works at only one size of the axis '{axis}', so it cannot be dynamic.",
+        "Check the axis's position, which counts from 0. Or look for a weight or a reshape of that literal size.",
+    )
 
 
 def fixed_batch_error() -> ToolError:

@@ -8,7 +8,9 @@ from typing import Any
 import onnx_ir as ir
 import torch
 
+from modelgym_cli.data.synthetic import is_channels_last
 from modelgym_cli.graph.analysis.signature import read_signature
+from modelgym_cli.settings.dynamic_axes import DynamicAxis
 from modelgym_cli.tensors.signature import AxisLimit, Signature, ValueRange
 
 Tensors = dict[str, torch.Tensor]
@@ -37,6 +39,10 @@ class ExportJob:
     component: str | None = None
     axes: Axes = field(default_factory=dict)
     limits: Mapping[str, AxisLimit] = field(default_factory=dict)
+    has_guessed_axes: bool = False
+    """Whether the axes come from the examples' shapes alone."""
+    stated_axes: Mapping[str, DynamicAxis] = field(default_factory=dict)
+    """The axes that the user asked for, by name. They are met or refused."""
     value_ranges: Mapping[str, ValueRange] = field(default_factory=dict)
     """The valid values that the source knows of. What the graph's own embedding tables say takes precedence."""
     missing_weights: tuple[str, ...] = ()
@@ -62,6 +68,21 @@ def axis_names(axes: Axes) -> set[str]:
     for input_axes in axes.values():
         names.update(input_axes.values())
     return names
+
+
+def height_position(images: torch.Tensor) -> int:
+    """Return the position of a batch of images' height, which the width follows. The channels may be first or last."""
+    return images.ndim - (3 if is_channels_last(tuple(images.shape)) else 2)
+
+
+def usual_limit(axis: str, example: torch.Tensor, position: int) -> AxisLimit:
+    """Return the limit of an axis of which only an example is known. `build` tunes for that size, except in a batch."""
+    if axis == "batch":
+        return AxisLimit()
+    is_image_edge = example.ndim > 3 and position - height_position(example) in (0, 1)
+    if is_image_edge or axis in ("height", "width"):
+        return image_limit(example.shape[position])
+    return AxisLimit(default=example.shape[position])
 
 
 def image_limit(usual: int) -> AxisLimit:

@@ -13,13 +13,13 @@ import torch
 from torch.utils import _pytree as pytree
 
 from modelgym_cli.errors import InputError, choices_hint, first_line
-from modelgym_cli.export.axes import axis_sizes, guess_axes
-from modelgym_cli.export.job import Axes, ExportJob, Tensors, image_limit
+from modelgym_cli.export.axes import guess_axes
+from modelgym_cli.export.job import Axes, ExportJob, Tensors, usual_limit
 from modelgym_cli.export.outputs import named_tensors
 from modelgym_cli.tensors.signature import AxisLimit, ValueRange
 
 _POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
-_HALF_TYPES = (torch.float16, torch.bfloat16)
+HALF_TYPES = (torch.float16, torch.bfloat16)
 
 
 @contextmanager
@@ -55,7 +55,7 @@ def job_for_module(
 def for_inference(module: torch.nn.Module) -> Iterator[torch.nn.Module]:
     """Yield the module in eval mode. If it is in 16 bits or on a GPU, yield an fp32 copy on the CPU instead."""
     tensors = itertools.chain(module.parameters(), module.buffers())
-    if any(tensor.device.type != "cpu" or tensor.dtype in _HALF_TYPES for tensor in tensors):
+    if any(tensor.device.type != "cpu" or tensor.dtype in HALF_TYPES for tensor in tensors):
         module = copy.deepcopy(module).cpu().float()
     was_training = {layer: layer.training for layer in module.modules()}
     had_fast_path = torch.backends.mha.get_fastpath_enabled()
@@ -75,11 +75,13 @@ def for_inference(module: torch.nn.Module) -> Iterator[torch.nn.Module]:
 def observed_ranges(examples: Tensors) -> dict[str, ValueRange]:
     """Return the values that real examples suggest are valid.
 
-    Integers are trusted as far as the example goes. Floats are limited only if it suggests that they must be positive.
+    Integers are trusted as far as the example goes, except pixels, which may be any. Floats are limited only if it
+    suggests that they must be positive.
     """
     ranges = {}
     for name, tensor in examples.items():
-        if tensor.numel() == 0 or tensor.dtype == torch.bool:
+        is_pixels = tensor.dtype == torch.uint8 and tensor.ndim > 3 and "mask" not in name.lower()
+        if tensor.numel() == 0 or tensor.dtype == torch.bool or is_pixels:
             continue
         low = tensor.min().item()
         high = tensor.max().item()
@@ -127,7 +129,7 @@ def _job(
     # A tensor inside a list or a dict is an input too, and must not be traced as a constant.
     paths, layout = pytree.tree_flatten_with_path(arguments)
     leaves = {_leaf_name(path): leaf for path, leaf in paths}
-    examples = {name: _cpu_copy(leaf) for name, leaf in leaves.items() if isinstance(leaf, torch.Tensor | np.ndarray)}
+    examples = {name: cpu_copy(leaf) for name, leaf in leaves.items() if isinstance(leaf, torch.Tensor | np.ndarray)}
     if not examples or len(leaves) < len(paths):
         raise InputError(
             "dummy_inputs holds no tensor, or two of one name.", "Give a tensor for each input of the model."
@@ -141,7 +143,13 @@ def _job(
     axes = guess_axes(examples, dynamic_image_size)
     source = f"{type(module).__module__}.{type(module).__qualname__}"
     return ExportJob(
-        module=module, call=call, examples=examples, source=source, axes=axes, limits=_limits(examples, axes)
+        module=module,
+        call=call,
+        examples=examples,
+        source=source,
+        axes=axes,
+        limits=_limits(examples, axes),
+        has_guessed_axes=True,
     )
 
 
@@ -174,18 +182,16 @@ def _leaf_name(path: Sequence[Any]) -> str:
     return "_".join(words)
 
 
-def _cpu_copy(value: Any) -> torch.Tensor:
+def cpu_copy(value: Any) -> torch.Tensor:
+    """Return a tensor or an array as an example: on the CPU, and in fp32 if it is in 16 bits."""
     # It is always a copy, since torch.export takes one tensor passed twice for a single input.
     tensor = torch.as_tensor(value).detach().cpu().clone()
-    return tensor.float() if tensor.dtype in _HALF_TYPES else tensor
+    return tensor.float() if tensor.dtype in HALF_TYPES else tensor
 
 
 def _limits(examples: Tensors, axes: Axes) -> dict[str, AxisLimit]:
-    """Make the example's sequence length and image size the ones that `build` tunes for."""
     limits = {}
-    for axis, size in axis_sizes(examples, axes).items():
-        if axis == "sequence":
-            limits[axis] = AxisLimit(default=size)
-        elif axis != "batch" and size:
-            limits[axis] = image_limit(size)
+    for name, input_axes in axes.items():
+        for position, axis in input_axes.items():
+            limits[axis] = usual_limit(axis, examples[name], position)
     return limits

@@ -8,30 +8,33 @@ from typing import Any
 
 import onnx_ir as ir
 
-from modelgym_cli.export.axes import fixed_batch_error
-from modelgym_cli.export.job import Axes, axis_names
+from modelgym_cli.export.axes import fixed_axis_error, fixed_batch_error
+from modelgym_cli.export.job import Axes, ExportJob, axis_names
 from modelgym_cli.graph.editing import all_values
 from modelgym_cli.tensors.signature import AxisLimit
 
 _log = logging.getLogger(__name__)
 
+# A nested formula, or a symbol that no input's axis is named after.
+_UNREADABLE = re.compile(r"\(|\bs\d+\b")
 
-def name_axes(
-    model: ir.Model, axes: Axes, constraints: Mapping[Any, Any], known: Mapping[str, AxisLimit]
-) -> dict[str, AxisLimit]:
-    """Rename the symbols in every shape, and return the `known` limits narrowed by the trace's `constraints`.
+
+def name_axes(model: ir.Model, axes: Axes, constraints: Mapping[Any, Any], job: ExportJob) -> dict[str, AxisLimit]:
+    """Rename the symbols in every shape, and return the job's limits narrowed by the trace's `constraints`.
 
     Before: input_ids [s18, s53], hidden [s18*s53, 768]
     After:  input_ids [batch, sequence], hidden [batch*sequence, 768]
     """
     names = _names_by_symbol(model, axes)
-    _report_fixed_axes(axis_names(axes) - set(names.values()))
+    _report_fixed_axes(axis_names(axes) - set(names.values()), job)
     _rename_symbols(model, names)
     _shorten_output_axes(model)
-    limits = {name: known.get(name, AxisLimit()) for name in names.values()}
+    limits = {name: job.limits.get(name, AxisLimit()) for name in names.values()}
     for symbol, bounds in constraints.items():
         if name := names.get(str(symbol)):
-            limits[name] = _narrowed(limits[name], bounds, is_sum="+" in name)
+            # A trace assumes that no inner size is 1, so a stated minimum may be lower. The parity check tries it.
+            has_stated_min = name in job.stated_axes and job.stated_axes[name].min is not None
+            limits[name] = _narrowed(limits[name], bounds, keep_min=has_stated_min or "+" in name)
     return limits
 
 
@@ -49,10 +52,12 @@ def _names_by_symbol(model: ir.Model, axes: Axes) -> dict[str, str]:
     return names
 
 
-def _report_fixed_axes(fixed: set[str]) -> None:
+def _report_fixed_axes(fixed: set[str], job: ExportJob) -> None:
     """Report the axes that were meant to be dynamic, and that the trace made constants."""
     if "batch" in fixed:
         raise fixed_batch_error()
+    if stated := fixed & job.stated_axes.keys():
+        raise fixed_axis_error(min(stated))
     for name in sorted(fixed - {"sequence"}):
         _log.warning("The model's code fixes the axis '%s', so it is not dynamic.", name)
 
@@ -74,14 +79,15 @@ def _shorten_output_axes(model: ir.Model) -> None:
     for value in model.graph.outputs:
         if value.shape is not None:
             value.shape = ir.Shape(
-                f"{value.name}_{index}" if "(" in str(axis) else axis for index, axis in enumerate(value.shape)
+                f"{value.name}_{index}" if _UNREADABLE.search(str(axis)) else axis
+                for index, axis in enumerate(value.shape)
             )
 
 
-def _narrowed(limit: AxisLimit, bounds: Any, is_sum: bool) -> AxisLimit:
+def _narrowed(limit: AxisLimit, bounds: Any, keep_min: bool) -> AxisLimit:
     smallest = limit.min
     # A lower bound of 2 only reflects the trace's own assumption. The parity check tries less.
-    if bounds.lower > 2 and not is_sum:
+    if bounds.lower > 2 and not keep_min:
         smallest = max(smallest, int(bounds.lower))
     maxima = [size for size in (limit.max, upper_bound(bounds)) if size]
     return replace(limit, min=smallest, max=min(maxima, default=None))

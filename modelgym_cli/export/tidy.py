@@ -46,8 +46,13 @@ def _simplify(model: ir.Model) -> None:
 def _drop_unused_inputs(model: ir.Model) -> None:
     unused = [value for value in model.graph.inputs if not value.uses()]
     for value in unused:
-        _log.warning("The model ignores its argument '%s', so the graph has no such input.", value.name)
+        warn_of_unused_input(value.name or "")
         model.graph.inputs.remove(value)
+
+
+def warn_of_unused_input(name: str) -> None:
+    """Say why the graph lacks one of the example's tensors."""
+    _log.warning("The model ignores its argument '%s', so the graph has no such input.", name)
 
 
 def _name_by_module(model: ir.Model) -> None:
@@ -69,6 +74,13 @@ def _name_by_module(model: ir.Model) -> None:
 
 def _module_path(node: ir.Node) -> str:
     """Return the path of the innermost module that made the node. It is empty for the model's own `forward`."""
+    if "pkg.torch.onnx.name_scopes" not in node.metadata_props and (node.name or "").startswith("/model/"):
+        # The TorchScript exporter writes the path into the name, as in `/model/head/head.0/Conv`.
+        path: list[str] = []
+        for scope in (node.name or "").split("/")[1:-1]:
+            repeats_parent = bool(path) and scope.startswith(f"{path[-1]}.")
+            path[len(path) - repeats_parent :] = [scope]
+        return ".".join(path).removeprefix("model").removeprefix(".")
     # The scopes run from the outermost module inwards, and end with the operator.
     scopes: list[str] = ast.literal_eval(node.metadata_props.get("pkg.torch.onnx.name_scopes", "[]"))
     if len(scopes) < 2:

@@ -3,6 +3,8 @@
 import logging
 import re
 import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,10 +17,12 @@ from modelgym_cli.errors import InputError, MgymError, ToolError, first_line
 from modelgym_cli.export.axes import choose_dynamic_axes
 from modelgym_cli.export.job import Axes, ExportJob, Tensors
 from modelgym_cli.export.symbols import name_axes
-from modelgym_cli.export.tidy import tidy
+from modelgym_cli.export.tidy import tidy, warn_of_unused_input
+from modelgym_cli.export.torchscript import reads_values, trace_with_torchscript
 from modelgym_cli.graph.checking import checker_error, infer_shapes
 from modelgym_cli.graph.editing import opset_of
 from modelgym_cli.graph.repair.opset import OpsetError, convert_opset
+from modelgym_cli.settings.export import Exporter
 from modelgym_cli.tensors.signature import AxisLimit
 
 _log = logging.getLogger(__name__)
@@ -27,6 +31,10 @@ DEFAULT_OPSET = 17
 _OLDEST_OPSET = 9
 # torch.onnx writes nothing lower, whatever it is asked for.
 _TORCH_OPSET = 18
+
+
+class _TracingError(ToolError):
+    """An exporter cannot follow the model's code."""
 
 
 class _Positional(torch.nn.Module):
@@ -57,32 +65,82 @@ class Trace:
     limits: dict[str, AxisLimit]
     new_weights: tuple[str, ...]
     """The weights that the graph uses and the checkpoint lacks."""
+    exporter: Exporter
+    """The one that made the graph."""
 
 
-def trace(job: ExportJob, opset: int | None, dynamic_batch: bool, dynamic_seq: bool) -> Trace:
-    """Trace the job's module with torch.export, convert it to ONNX, and tidy and check the graph."""
+def trace(
+    job: ExportJob, opset: int | None, dynamic_batch: bool, dynamic_seq: bool, exporter: Exporter = Exporter.AUTO
+) -> Trace:
+    """Trace the job's module, convert it to ONNX, and tidy and check the graph."""
     newest = onnx.defs.onnx_opset_version()
     if opset is not None and not _OLDEST_OPSET <= opset <= newest:
         raise InputError(f"--opset is {opset}.", f"Give {_OLDEST_OPSET} to {newest}. The default is {DEFAULT_OPSET}.")
-    try:
-        output_names = _output_names(job)
+    with _explaining_failures():
         axes, examples = choose_dynamic_axes(job, dynamic_batch, dynamic_seq)
+    if exporter == Exporter.TORCHSCRIPT:
+        if reads_values(job):
+            _log.warning("The model reads a tensor's values in Python. The graph keeps those of the example.")
+        traced = _with_torchscript(job, examples, axes, opset)
+    else:
+        try:
+            traced = _with_dynamo(job, examples, axes, opset)
+        except _TracingError as error:
+            if exporter == Exporter.DYNAMO or reads_values(job):
+                raise
+            traced = _after_dynamo_failed(error, job, examples, axes, opset)
+    tidy(traced.model)
+    _set_opset(traced.model, opset)
+    infer_shapes(traced.model)
+    if problem := checker_error(traced.model):
+        raise ToolError(f"The exported graph fails the ONNX checker: {problem}", "Try another --opset.")
+    return traced
+
+
+def _with_dynamo(job: ExportJob, examples: Tensors, axes: Axes, opset: int | None) -> Trace:
+    with _explaining_failures():
         program = _torch_export(job, examples, axes)
-        model = _to_onnx(program, list(examples), output_names, opset)
+        model = _to_onnx(program, list(examples), _output_names(job), opset)
+    limits = name_axes(model, axes, program.range_constraints, job)
+    # A checkpoint may rightly lack what only training uses, or what feeds an output that was left out.
+    used_weights = _used_weights(program)
+    new_weights = tuple(name for name in job.missing_weights if name in used_weights)
+    return Trace(model=model, limits=limits, new_weights=new_weights, exporter=Exporter.DYNAMO)
+
+
+def _with_torchscript(job: ExportJob, examples: Tensors, axes: Axes, opset: int | None) -> Trace:
+    with _explaining_failures():
+        version = max(opset or 0, DEFAULT_OPSET)
+        model = trace_with_torchscript(_Positional(job), examples, axes, _output_names(job), version)
+    kept = {value.name: axes[value.name] for value in model.graph.inputs if value.name}
+    for name in axes.keys() - kept.keys():
+        warn_of_unused_input(name)
+    limits = name_axes(model, kept, {}, job)
+    # This exporter renames the weights that it folds, so it cannot tell which are used.
+    return Trace(model=model, limits=limits, new_weights=job.missing_weights, exporter=Exporter.TORCHSCRIPT)
+
+
+def _after_dynamo_failed(error: ToolError, job: ExportJob, examples: Tensors, axes: Axes, opset: int | None) -> Trace:
+    """Try the TorchScript exporter. If that fails too, the first error is the one that says more."""
+    try:
+        traced = _with_torchscript(job, examples, axes, opset)
+    except _TracingError:
+        raise error from error.__cause__
+    _log.warning(
+        "torch.export failed, so the TorchScript exporter was used. It keeps the example's side of any branch, "
+        "so verify with real data (--against). --exporter dynamo shows the failure."
+    )
+    return traced
+
+
+@contextmanager
+def _explaining_failures() -> Iterator[None]:
+    try:
+        yield
     except MgymError:
         raise
     except Exception as error:  # The model's own code runs here, and may raise anything.
         raise _tracing_error(error) from error
-    limits = name_axes(model, axes, program.range_constraints, job.limits)
-    tidy(model)
-    _set_opset(model, opset)
-    infer_shapes(model)
-    if problem := checker_error(model):
-        raise ToolError(f"The exported graph fails the ONNX checker: {problem}", "Try another --opset.")
-    # A checkpoint may rightly lack what only training uses, or what feeds an output that was left out.
-    used_weights = _used_weights(program)
-    new_weights = tuple(name for name in job.missing_weights if name in used_weights)
-    return Trace(model=model, limits=limits, new_weights=new_weights)
 
 
 def _output_names(job: ExportJob) -> list[str]:
@@ -140,7 +198,7 @@ def _tracing_error(error: BaseException) -> ToolError:
         error = error.__cause__
     frame = _last_frame_in_model(error)
     place = f" (at {frame.filename}:{frame.lineno}: {frame.line})" if frame else ""
-    return ToolError(
+    return _TracingError(
         f"PyTorch could not export the model: {first_line(error)[:300]}{place}",
         "A branch or a size that depends on a tensor's values cannot be traced: use torch.where or torch.cond. "
         "Fixed shapes may help (--no-dynamic-seq, --no-dynamic-batch), or one tower (--component). "

@@ -25,7 +25,7 @@ from modelgym_cli.settings.edits import ModelEdits
 from modelgym_cli.settings.precision import PrecisionSettings
 from modelgym_cli.tensors.engine_io import EngineIo
 from modelgym_cli.tensors.profiles import Profile, profile_to_json
-from modelgym_cli.tensors.signature import TensorSpec, ValueRange
+from modelgym_cli.tensors.signature import AxisLimit, TensorSpec, ValueRange
 from modelgym_cli.version import __version__
 
 _log = logging.getLogger(__name__)
@@ -136,6 +136,8 @@ class Manifest:
     """How `inputs`, `outputs` and `profiles` relate to the source's, after `--uint8-images` or `--io-dtype`."""
     edits: ModelEdits = field(default_factory=ModelEdits)
     """Where the source was cut, and which of its inputs were frozen."""
+    axis_limits: Mapping[str, AxisLimit] = field(default_factory=dict)
+    """The minimum, maximum and multiple that the source allows on its dynamic axes, by axis name."""
 
     @property
     def source_profiles(self) -> tuple[Profile, ...]:
@@ -160,6 +162,7 @@ class Manifest:
 
     def to_json(self) -> dict[str, Any]:
         """Return the content of the manifest file."""
+        limits = {axis: asdict(limit) for axis, limit in self.axis_limits.items()}
         value_ranges = {name: asdict(values) for name, values in self.value_ranges.items()}
         return {
             "format_version": FORMAT_VERSION,
@@ -184,6 +187,7 @@ class Manifest:
             **({"mean": list(self.mean), "std": list(self.std)} if self.mean and self.std else {}),
             **({"io": asdict(self.io)} if self.io else {}),
             **({"edits": asdict(self.edits)} if self.edits else {}),
+            **({"axis_limits": limits} if limits else {}),
         }
 
     @classmethod

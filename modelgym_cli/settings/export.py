@@ -1,8 +1,19 @@
 """What a user can ask of an export, as one value."""
 
 from dataclasses import asdict, dataclass
+from enum import StrEnum
 
+from modelgym_cli.settings.dynamic_axes import DynamicAxes, dynamic_axis_flags
 from modelgym_cli.settings.flags import flags_for
+
+
+class Exporter(StrEnum):
+    """Which of PyTorch's two exporters traces the model."""
+
+    AUTO = "auto"
+    """The first, and if that fails the second."""
+    DYNAMO = "dynamo"
+    TORCHSCRIPT = "torchscript"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,10 +40,15 @@ class ExportSettings:
     """Accept any height and width."""
     with_cache: bool = False
     """Give a decoder key and value inputs."""
+    dynamic_axes: DynamicAxes | None = None
+    """More axes that may vary, each as `INPUT:AXIS=NAME[:MIN:MAX[:MULTIPLE]]`."""
+    exporter: str | None = None
+    """'auto', 'dynamo' or 'torchscript'. None means 'auto'."""
 
     def to_flags(self) -> list[str]:
         """Return the flags of `mgym export` that give these settings."""
         values = asdict(self)
         for on_by_default in ("dynamic_batch", "dynamic_seq"):
             values[f"no_{on_by_default}"] = not values.pop(on_by_default)
+        values["dynamic_axis"] = dynamic_axis_flags(values.pop("dynamic_axes"))
         return flags_for(values)

@@ -35,6 +35,17 @@ def batch_range(inputs: Sequence[TensorSpec], dynamic: AxisRange = ONE_ROW) -> A
     return dynamic if all(roles.get(spec.axis_name(0)) == AxisRole.BATCH for spec in inputs) else None
 
 
+def per_sample_inputs(inputs: Sequence[TensorSpec]) -> Sequence[TensorSpec]:
+    """Return the inputs without those that hold one number for the whole batch, such as a threshold.
+
+    That is a scalar, or a single element beside inputs whose batch is dynamic.
+    """
+    larger = [spec for spec in inputs if spec.shape is None or any(axis != 1 for axis in spec.shape)]
+    if larger and all(0 in spec.dynamic_axes() for spec in larger):
+        return larger
+    return [spec for spec in inputs if spec.shape != ()] or inputs
+
+
 def batch_size(signature: Signature, shapes: Mapping[str, Shape]) -> int | None:
     """Return the number of samples in a run with these input shapes, or None if the model has no batch axis."""
     roles = axis_roles(signature.inputs)

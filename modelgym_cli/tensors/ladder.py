@@ -35,9 +35,13 @@ def ladder(signature: Signature, ranges: Mapping[str, AxisRange]) -> list[dict[s
         return []
     batch = ranges[batch_axes[0]] if batch_axes else _FIXED
     length = ranges[length_axes[0]] if length_axes else _FIXED
-    return [
-        dict.fromkeys(batch_axes, rows) | dict.fromkeys(length_axes, tokens) for rows, tokens in _rungs(batch, length)
-    ]
+    pins = []
+    for rows, tokens in _rungs(batch, length):
+        sizes = dict.fromkeys(batch_axes, rows) | dict.fromkeys(length_axes, tokens)
+        pin = {axis: signature.limit_of(axis).at_least(size) for axis, size in sizes.items()}
+        if pin not in pins:
+            pins.append(pin)
+    return pins
 
 
 def _varying_together(axes: list[str], ranges: Mapping[str, AxisRange]) -> list[str]:

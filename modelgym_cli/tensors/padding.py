@@ -10,7 +10,7 @@ import numpy as np
 from modelgym_cli.settings.shapes import Shape
 from modelgym_cli.tensors.batching import batch_range
 from modelgym_cli.tensors.feeds import Array, Feed
-from modelgym_cli.tensors.signature import AxisLimit, Signature, TensorSpec
+from modelgym_cli.tensors.signature import Signature, TensorSpec
 
 # Each new shape costs a kernel compilation and a CUDA graph, so lengths are rounded up to multiples of this.
 LENGTH_STEP = 16
@@ -112,8 +112,8 @@ def _cut_to_real_tokens(sample: Feed, signature: Signature, mask: TensorSpec) ->
     has_unnamed_axis = any(None in spec.axes[1:] for spec in signature.inputs)
     if has_unnamed_axis or len(token_axes) < 2:
         return sample
-    shortest = signature.axis_limits.get(sequence_axis, AxisLimit()).min
-    length = max(int(real_lengths(sample[mask.name])[0]), shortest)
+    real_length = int(real_lengths(sample[mask.name])[0])
+    length = max(real_length, signature.limit_of(sequence_axis).at_least(real_length))
     cut = dict(sample)
     for name, index in token_axes.items():
         cut[name] = pad_or_cut(sample[name], [index], min(length, sample[name].shape[index]))

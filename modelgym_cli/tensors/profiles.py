@@ -79,7 +79,7 @@ def resolve_within(signature: Signature, settings: ShapeSettings, built_for: Seq
 def _resolve_inside(profile: Profile, signature: Signature, settings: ShapeSettings) -> list[Profile]:
     """Resolve the settings with the profile's ranges as both the limits and the defaults."""
     limits = {
-        axis: AxisLimit(min=sizes.min, max=sizes.max, default=sizes.opt)
+        axis: replace(signature.limit_of(axis), min=sizes.min, max=sizes.max, default=sizes.opt, default_max=None)
         for axis, sizes in axis_ranges(signature.inputs, profile).items()
     }
     stated = {bounds.input_name for bounds in settings.profiles}
@@ -246,18 +246,15 @@ def _default_range(role: AxisRole | None, limit: AxisLimit | None, settings: Sha
 def _batch_range(settings: ShapeSettings, limit: AxisLimit) -> AxisRange:
     """Fill in the batch flags that are unset, so that they fit around those that are set."""
     smallest = settings.min_batch or min([limit.min, *settings.batch_sizes])
-    largest = settings.max_batch or max(_capped(DEFAULT_MAX_BATCH, limit), smallest, *settings.batch_sizes)
+    largest = settings.max_batch or max(limit.at_most(DEFAULT_MAX_BATCH), smallest, *settings.batch_sizes)
     if settings.opt_batch:
-        usual = settings.opt_batch
-    elif smallest <= DEFAULT_OPT_BATCH <= largest:
-        usual = DEFAULT_OPT_BATCH
-    else:
-        usual = max(smallest, largest // 2)
-    return AxisRange(smallest, usual, largest)
+        return AxisRange(smallest, settings.opt_batch, largest)
+    usual = DEFAULT_OPT_BATCH if smallest <= DEFAULT_OPT_BATCH <= largest else largest // 2
+    return AxisRange(smallest, max(smallest, usual - usual % limit.multiple), largest)
 
 
 def _sequence_range(settings: ShapeSettings, limit: AxisLimit) -> AxisRange:
-    length = settings.seq_len or limit.default or _capped(DEFAULT_SEQ_LEN, limit)
+    length = settings.seq_len or limit.default or limit.at_most(DEFAULT_SEQ_LEN)
     return AxisRange(min(limit.min, length), length, length)
 
 
@@ -265,13 +262,9 @@ def _recorded_range(limit: AxisLimit) -> AxisRange | None:
     """Return the range that the export or an engine recorded for an axis with no role. Nothing is guessed."""
     if not limit.default:
         return None
-    largest = _capped(limit.default_max or limit.max or limit.default, limit)
-    usual = min(max(limit.default, limit.min), largest)
+    largest = limit.at_most(limit.default_max or limit.max or limit.default)
+    usual = min(limit.nearest(limit.default), largest)
     return AxisRange(limit.min, usual, largest)
-
-
-def _capped(size: int, limit: AxisLimit) -> int:
-    return min(size, limit.max) if limit.max else size
 
 
 def _exactly(size: int) -> AxisRange:
@@ -410,13 +403,19 @@ def _check_limits(ranges: Ranges, limits: Mapping[str, AxisLimit]) -> None:
         if limit.max is not None and sizes.max > limit.max:
             raise InputError(
                 f"The axis '{axis}' is to reach {sizes.max}, but at most {limit.max} is allowed.",
-                f"Use {limit.max} or less. The model's position table sets this, or an engine's profile.",
+                f"Use {limit.max} or less. The model's export or position table sets this, or an engine's profile.",
             )
         if sizes.min < limit.min:
             raise InputError(
                 f"The axis '{axis}' is to start at {sizes.min}, but at least {limit.min} is needed.",
                 f"Use {limit.min} or more.",
             )
+        for size in (sizes.min, sizes.opt, sizes.max):
+            if size % limit.multiple:
+                raise InputError(
+                    f"The axis '{axis}' is to be {size}, but the model takes only multiples of {limit.multiple}.",
+                    f"Use {limit.nearest_text(size)}.",
+                )
 
 
 def _described(inputs: Iterable[TensorSpec]) -> str:

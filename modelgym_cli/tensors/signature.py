@@ -84,6 +84,57 @@ class AxisLimit:
     """The size to tune for when no flag gives one."""
     default_max: int | None = None
     """The largest size to build for when no flag gives one."""
+    multiple: int = 1
+    """Every size must be a multiple of this."""
+
+    def __post_init__(self) -> None:
+        if self.multiple < 1:
+            raise ValueError(f"An axis cannot have a multiple of {self.multiple}.")
+
+    def __str__(self) -> str:
+        span = f"{self.min} or more" if self.max is None else f"{self.min} to {self.max}"
+        return span if self.multiple == 1 else f"{span}, in multiples of {self.multiple}"
+
+    def admits(self, size: int) -> bool:
+        """Return whether the axis may have this size.
+
+        Args:
+            size: The size to test.
+        """
+        return self.at_least(size) == size
+
+    def at_least(self, size: int) -> int:
+        """Return the first allowed size from this one upwards, or the largest if there is none.
+
+        Args:
+            size: The size to round up.
+        """
+        return self.at_most(size + -size % self.multiple)
+
+    def at_most(self, size: int) -> int:
+        """Return the first allowed size from this one downwards, or the smallest if there is none.
+
+        Args:
+            size: The size to round down.
+        """
+        capped = size if self.max is None else min(size, self.max)
+        return max(capped - capped % self.multiple, self.min + -self.min % self.multiple)
+
+    def nearest(self, size: int) -> int:
+        """Return the allowed size that is closest to this one. Of two, it is the larger.
+
+        Args:
+            size: The size to round.
+        """
+        return self.at_most(size + self.multiple // 2)
+
+    def nearest_text(self, size: int) -> str:
+        """Return the allowed sizes on either side of this one for a message, such as `224 or 256`.
+
+        Args:
+            size: A size that is not allowed.
+        """
+        return " or ".join(map(str, sorted({self.at_most(size), self.at_least(size)})))
 
 
 @dataclass(frozen=True)
@@ -110,6 +161,10 @@ class Signature:
     """The valid values of inputs, by input name."""
     audio_axes: frozenset[str] = frozenset()
     """The dynamic axes that count a waveform's samples, for which no default size makes sense."""
+
+    def limit_of(self, axis: str) -> AxisLimit:
+        """Return the sizes that a dynamic axis allows. One with no known limit allows any."""
+        return self.axis_limits.get(axis, AxisLimit(min=0))
 
     @property
     def padding_mask(self) -> TensorSpec | None:

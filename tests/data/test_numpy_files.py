@@ -38,3 +38,14 @@ def test_bad_arrays_are_refused_and_nothing_is_unpickled():
         with pytest.raises(InputError, match=message):
             read(model, name)
     assert not Path("unpickled").exists()
+
+
+@pytest.mark.parametrize("gain", ["float gain", "float[1] gain"])
+def test_a_scalar_goes_with_every_batch(mgym, gain):
+    model = graphs.write("m.onnx", f"g ({gain}, float[batch, 4] x) => (float[batch, 4] y) {{ y = Mul(x, gain) }}")
+    x = normal(70, 4)
+    np.savez("a.npz", x=x, gain=2.0)
+    assert mgym("verify", model, "--no-engine", "--data", "a.npz", "--json").json["samples"] == 70
+    assert mgym("verify", model, "--no-engine", "--data", "a.npz", "--samples", "9", "--json").json["samples"] == 9
+    mgym("run", model, "--data", "a.npz", "-o", "y.npy")
+    np.testing.assert_array_equal(np.load("y.npy"), 2 * x)

@@ -23,3 +23,24 @@ def test_a_pt2_archive_keeps_its_dynamic_axes(mgym):
     assert mgym("build", "model.onnx", "--json").json["profiles"][0]["x"]["max"] == [16, 4]
     Path("m.pt2").write_bytes(Path("m.pt2").read_bytes()[:900])
     assert "cut short" in mgym("export", "m.pt2", code=2).stderr
+
+
+class Patches(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embed = nn.Conv2d(3, 2, 8, 8)
+        self.gain = torch.tensor([0.5], dtype=torch.bfloat16)
+
+    def forward(self, pixels):
+        return self.embed(pixels.permute(0, 3, 1, 2).to(torch.bfloat16)) * self.gain
+
+
+def test_an_archive_in_bf16_with_channels_last_keeps_its_multiples(mgym):
+    sizes = {1: 8 * torch.export.Dim("h", min=2, max=20), 2: 16 * torch.export.Dim("w", min=1, max=4)}
+    example = torch.randint(256, (1, 32, 48, 3), dtype=torch.uint8)
+    torch.export.save(torch.export.export(Patches().bfloat16(), (example,), dynamic_shapes=(sizes,)), "m.pt2")
+    result = mgym("export", "m.pt2", "--json").json
+    assert result["inputs"][0]["shape"] == [1, "height", "width", 3]
+    assert result["outputs"][0]["dtype"] == "float32"
+    limits = {axis: [limit[key] for key in ("min", "max", "multiple")] for axis, limit in result["axis_limits"].items()}
+    assert limits == {"height": [16, 160, 8], "width": [16, 64, 16]}

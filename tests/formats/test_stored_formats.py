@@ -64,6 +64,15 @@ def test_export_metadata_1(mgym):
     assert built["profiles"][0]["input"]["max"] == [32, 6]
 
 
+def test_export_metadata_1_with_multiples(mgym):
+    model = FIXTURES / "export_v1_multiples.model"
+    assert "8 to 64, in multiples of 8" in mgym("inspect", model).stdout
+    assert "Use 16 or 24" in mgym("build", model, "-o", "m.engine", "--dim", "height=20", code=2).stderr
+    assert mgym("build", model, "-o", "m.engine", "--json").json["profiles"][0]["x"]["max"] == [32, 3, 64, 32]
+    limit = read_manifest(Path("m.engine")).axis_limits["height"]
+    assert (limit.min, limit.max, limit.multiple) == (8, 64, 8)
+
+
 def test_benchmark_1():
     assert_holds(read_benchmark(FIXTURES / "benchmark_v1.json").to_json(), stored("benchmark_v1.json"))
     Path("new.json").write_text(json.dumps({"format_version": 1000}))

@@ -38,6 +38,8 @@ OF_THE_BINDINGS = [
 OF_THE_COMMANDS = [
     "tests/trt/runtime/test_packed.py",
     "tests/trt/runtime/test_pad_up.py",
+    "tests/tensors/test_multiples.py::test_an_engine_knows_its_multiples_without_a_manifest",
+    "tests/tensors/test_multiples.py::test_a_ragged_run_pads_to_the_multiple",
     "tests/graph/speed/test_tanh_forms.py::test_an_engine_is_right_at_every_fp16_value",
     "tests/graph/speed/test_tanh_forms.py::test_a_transformer_with_it_passes_verify",
     "tests/api/test_engine_io.py::test_an_engine_takes_pixels",

@@ -24,6 +24,7 @@ from modelgym_cli.settings.build import BuildSpec
 from modelgym_cli.settings.shapes import AUTO_PIN
 from modelgym_cli.tensors.engine_io import FP16_IO_PLAN_NAME
 from modelgym_cli.tensors.ladder import LADDER_PLAN_NAME
+from modelgym_cli.tensors.multiples import plan_words
 from modelgym_cli.tensors.profiles import Profile, resolve_profiles
 from modelgym_cli.tensors.signature import Signature
 from modelgym_cli.trt.builder.compiler import Compiler
@@ -98,8 +99,9 @@ def build_plan(
         _log.info("Building with %s: %s", sdk, _settings_text(graph.report.effective, compiler.effective))
         _log_tensors(signature, profiles)
         _warn_of_known_sdk_bugs(compiler, graph)
+        name = _plan_name(spec, replace(signature, axis_limits=source.signature.axis_limits))
         with nullcontext() if compiler.is_weak else explained(graph.measurements):
-            plan = compile_model(compiler, graph.model, profiles, weak_typing, _plan_name(spec))
+            plan = compile_model(compiler, graph.model, profiles, weak_typing, name)
 
     exported = ExportMetadata.from_properties(source.model.metadata_props)
     integers = {spec.name for spec in source.signature.inputs if not spec.is_float}
@@ -118,6 +120,7 @@ def build_plan(
         meta=spec.meta,
         io=io,
         edits=source.edits,
+        axis_limits=source.signature.axis_limits,
         task=exported.task if exported else None,
         value_ranges={name: values for name, values in source.signature.value_ranges.items() if name in integers},
         mean=precision.data_options.mean,
@@ -126,10 +129,11 @@ def build_plan(
     return plan, packing.as_padded(manifest) if packing else manifest
 
 
-def _plan_name(spec: BuildSpec) -> str:
+def _plan_name(spec: BuildSpec, signature: Signature) -> str:
     """Return the words by which a plan tells `Engine` how to run it, even with no manifest."""
     words = {LADDER_PLAN_NAME: AUTO_PIN in spec.shapes.pins, FP16_IO_PLAN_NAME: spec.io.io_dtype is not None}
-    return " ".join(word for word, applies in words.items() if applies)
+    switches = [word for word, applies in words.items() if applies]
+    return " ".join([*switches, *plan_words(signature.inputs, signature.axis_limits)])
 
 
 def _warn_of_known_sdk_bugs(compiler: Compiler, graph: RewrittenGraph) -> None:

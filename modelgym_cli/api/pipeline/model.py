@@ -1,6 +1,6 @@
 """Opens an engine or an ONNX file, with its processor and what is known of its task."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -19,7 +19,7 @@ from modelgym_cli.settings.shapes import AxisRange, ShapeSettings
 from modelgym_cli.tensors.batching import batch_range, engine_batch
 from modelgym_cli.tensors.profiles import axis_ranges, known_ranges
 from modelgym_cli.tensors.runner import Runner
-from modelgym_cli.tensors.signature import Signature
+from modelgym_cli.tensors.signature import Signature, TensorSpec
 from modelgym_cli.trt.runtime.engine import open_engine
 
 
@@ -53,16 +53,16 @@ class LoadedModel:
             return axis_ranges(self.signature.inputs, self.runner.profiles[0])
         return known_ranges(self.signature, ShapeSettings())
 
-    def rows(self, asked: int | None, usual: int) -> AxisRange | None:
+    def rows(self, asked: int | None, usual: int, inputs: Sequence[TensorSpec] = ()) -> AxisRange | None:
         """Return the fewest and most rows to run at once, or None if the model has no batch axis.
 
-        `usual` is for a model that takes any number.
+        `usual` is for a model that takes any number. Only `inputs`, if they are given, need to have the axis.
         """
         allowed = AxisRange(1, 1, asked or usual)
         if self.runner.profiles:
             allowed = engine_batch(self.signature, self.runner.profiles[0])
         most = max(allowed.min, min(allowed.max, asked or allowed.max))
-        return batch_range(self.signature.inputs, AxisRange(allowed.min, most, most))
+        return batch_range(inputs or self.signature.inputs, AxisRange(allowed.min, most, most))
 
 
 def load_model(
@@ -105,7 +105,9 @@ def _load_engine(
         raise type(error)(error.message, f"{error.hint} The model's ONNX file runs without a GPU.") from error
     return LoadedModel(
         runner=engine,
-        signature=Signature(engine.inputs, engine.outputs, value_ranges=manifest.value_ranges if manifest else {}),
+        signature=Signature(
+            engine.inputs, engine.outputs, engine.axis_limits, manifest.value_ranges if manifest else {}
+        ),
         processor=replace(located, embedded=ultralytics_files(engine.prefix or {})),
         recorded_task=manifest.task if manifest else None,
         manifest=manifest,

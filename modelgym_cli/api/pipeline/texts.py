@@ -65,11 +65,12 @@ class TextFeeder(Feeder):
         if self.max_tokens <= self._encoder.special_tokens(is_pair=True):
             raise InputError(f"{self.max_tokens} tokens leave no room for a text.", "Give a larger --seq-len.")
         self._shortest = _shortest_length(model, self._ids)
+        self._multiple = model.signature.limit_of(self._ids.axis_name(1)).multiple
         self._is_packed = packing_of(model.runner) is not None
         self._shapes = None
         if model.runner.profiles and self._encoder.has_mask:
             bounds = [profile[self._ids.name] for profile in model.runner.profiles]
-            self._shapes = PartShapes(_within_rows(bounds, batch_size))
+            self._shapes = PartShapes(_within_rows(bounds, batch_size), self._multiple)
         values = sum(self._values_in_a_row(spec) for spec in model.signature.outputs)
         largest = _ENGINE_WINDOW if model.runner.profiles else max(_CPU_WINDOW, rows.max)
         self.window_size = max(rows.min, min(largest, _VALUES_IN_A_WINDOW // values))
@@ -150,7 +151,7 @@ class TextFeeder(Feeder):
         if self._shapes:
             shape = self._shapes.cheapest(min(len(lengths), self._rows.max), longest)
             return shape, shape.rows
-        length = max(longest, self._shortest)
+        length = max(longest + -longest % self._multiple, self._shortest)
         count = int(min(len(lengths), self._rows.max, max(self._rows.min, self._tokens_in_a_run / length)))
         if not self._encoder.has_mask and longest > self._shortest:
             # With no mask the model would read the padding, so only texts of one length share a run.

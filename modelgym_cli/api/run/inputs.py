@@ -15,7 +15,7 @@ from modelgym_cli.errors import InputError
 from modelgym_cli.files.stdin import STDIN
 from modelgym_cli.settings.shapes import AxisRange
 from modelgym_cli.settings.tasks import TaskName
-from modelgym_cli.tensors.batching import batch_range
+from modelgym_cli.tensors.batching import batch_range, per_sample_inputs
 from modelgym_cli.tensors.feeds import Feed, conform
 from modelgym_cli.tensors.signature import TensorSpec
 
@@ -79,9 +79,13 @@ class Inputs:
         self.blank_lines += 1
 
     def _arrays(self, inputs: tuple[TensorSpec, ...]) -> Iterator[Feed]:
-        has_batch = batch_range(inputs) is not None
+        per_sample = per_sample_inputs(inputs)
+        has_batch = batch_range(per_sample) is not None
         # The pipeline makes its own batches, so the file's may have any number of rows.
-        any_rows = [TensorSpec(spec.name, spec.dtype, ("rows", *spec.axes[1:])) for spec in inputs]
+        any_rows = [
+            TensorSpec(spec.name, spec.dtype, ("rows", *spec.axes[1:])) if spec in per_sample else spec
+            for spec in inputs
+        ]
         for file in self.files:
             if self.kind is Kind.POLYGRAPHY:
                 feeds = read_polygraphy(file)
@@ -92,12 +96,12 @@ class Inputs:
                     checked = conform(feed, any_rows if has_batch else inputs, round_floats=True)
                 except InputError as error:
                     raise InputError(f"{file}: {error.message}", error.hint) from None
-                yield from _rows_of(checked) if has_batch else [checked]
+                yield from _rows_of(checked, [spec.name for spec in per_sample]) if has_batch else [checked]
 
 
-def _rows_of(feed: Feed) -> Iterator[Feed]:
-    for row in zip(*feed.values(), strict=True):
-        yield dict(zip(feed, row, strict=True))
+def _rows_of(feed: Feed, per_sample: list[str]) -> Iterator[Feed]:
+    for row in zip(*(feed[name] for name in per_sample), strict=True):
+        yield feed | dict(zip(per_sample, row, strict=True))
 
 
 def _count_lines(path: Path) -> int:

@@ -170,5 +170,5 @@ def _sizes_within(signature: Signature, profile: Profile, batch: int, odd: bool)
             wanted = (allowed.opt * 3 // 5) | 1
         else:
             wanted = allowed.opt
-        sizes[axis] = min(max(wanted, allowed.min), allowed.max)
+        sizes[axis] = min(max(signature.limit_of(axis).at_least(wanted), allowed.min), allowed.max)
     return sizes

@@ -22,9 +22,10 @@ from modelgym_cli.settings.shapes import Shape, shape_text
 from modelgym_cli.tensors.engine_io import FP16_IO_PLAN_NAME
 from modelgym_cli.tensors.feeds import Feed, conform, profile_shapes
 from modelgym_cli.tensors.ladder import LADDER_PLAN_NAME
+from modelgym_cli.tensors.multiples import check_multiples, limits_in_plan
 from modelgym_cli.tensors.packing import Packing, is_packed
 from modelgym_cli.tensors.profiles import best_profile
-from modelgym_cli.tensors.signature import TensorSpec
+from modelgym_cli.tensors.signature import AxisLimit, TensorSpec
 from modelgym_cli.trt.cuda import Device
 from modelgym_cli.trt.log import sdk_logger, transcript
 from modelgym_cli.trt.plugins import load_plugins
@@ -78,6 +79,7 @@ class Engine:
         inputs: The name, type and shape of each input.
         outputs: The name, type and shape of each output.
         profiles: The ranges of input shapes that it was built for.
+        axis_limits: The sizes allowed on each axis that takes only multiples, under a name such as `images[2]`.
         prefix: The JSON in front of the plan in a file from Ultralytics, or None.
         packing: The `row_length` and `ladder` of an engine that was built with `--pack`, or None. Such an engine
             takes any number of texts, and `inputs`, `outputs` and `profiles` are those of the padded source.
@@ -136,6 +138,7 @@ class Engine:
             self.inputs, self.outputs = read_tensors(self._sdk, resources.engine)
             has_fp16_io = FP16_IO_PLAN_NAME in resources.engine.name.split()
             self.profiles = read_profiles(resources.engine, self.inputs)
+            self.axis_limits = limits_in_plan(resources.engine.name, self.inputs, self.profiles)
             self._pool = resources.pool = ContextPool(
                 sdk=self._sdk,
                 device=self._device,
@@ -171,13 +174,19 @@ class Engine:
                 faster, and cut the outputs back. The first call that would pad an axis to some size checks that this
                 changes no result. If it does, that axis is never padded.
         """
-        outputs = self._run(self._conform(inputs, self.inputs), poison_outputs, pad)
+        outputs = self._run(self._conform(inputs), poison_outputs, pad)
         if self._fp16_io:
             self._fp16_io.warn_of_overflow(outputs)
         return outputs
 
-    def _conform(self, inputs: Mapping[str, Any], specs: Sequence[TensorSpec]) -> Feed:
-        return conform(self._fp16_io.rounded(inputs) if self._fp16_io else inputs, specs)
+    def _conform(self, inputs: Mapping[str, Any]) -> Feed:
+        feed = conform(self._rounded(inputs), self.inputs)
+        if self.axis_limits:
+            check_multiples(feed, self.inputs, self.axis_limits)
+        return feed
+
+    def _rounded(self, inputs: Mapping[str, Any]) -> Mapping[str, Any]:
+        return self._fp16_io.rounded(inputs) if self._fp16_io else inputs
 
     def _run(self, feed: Feed, poison_outputs: bool, pad: bool) -> Feed:
         with self._exclusive():
@@ -210,11 +219,12 @@ class Engine:
             return self.run(inputs)
         mask = find_mask(self.inputs, mask).name
         any_size = [replace(spec, shape=(None,) * len(spec.axes)) for spec in self.inputs]
-        feed = self._conform(inputs, any_size)
+        feed = conform(self._rounded(inputs), any_size)
         if mask not in self._ragged:
             # A strong reference would make a cycle, and keep the GPU's memory until the next collection.
             engine = weakref.proxy(self)
-            self._ragged[mask] = RaggedRunner(lambda part: engine.run(part, pad=False), self.profiles, mask)
+            multiple = self.axis_limits.get(f"{mask}[1]", AxisLimit()).multiple
+            self._ragged[mask] = RaggedRunner(lambda part: engine.run(part, pad=False), self.profiles, mask, multiple)
         return self._ragged[mask].run(feed)
 
     def run_on_device(self, inputs: Mapping[str, Any], outputs: Mapping[str, Any] | None = None) -> dict[str, Any]:
@@ -235,7 +245,7 @@ class Engine:
         results = dict(outputs or {})
         _check_output_names(results, self.outputs)
         borrowed = {name: borrow(name, tensor, self._device) for name, tensor in inputs.items() if is_on_gpu(tensor)}
-        feed = self._conform({**inputs, **_placeholders(borrowed, self.inputs)}, self.inputs)
+        feed = self._conform({**inputs, **_placeholders(borrowed, self.inputs)})
         for name, tensor in results.items():
             borrowed[name] = borrow(name, tensor, self._device)
         # An empty tensor may have no address, and TensorRT wants one, so it gets the context's own buffer.
@@ -259,7 +269,7 @@ class Engine:
             runs: How many runs to time.
             pad: Time the pinned shape that `run` would pad these inputs to, if there is one.
         """
-        feed = self._conform(inputs, self.inputs)
+        feed = self._conform(inputs)
         with self._exclusive():
             if self._packed:
                 return self._packed.gpu_times(feed, runs)
@@ -276,7 +286,7 @@ class Engine:
             runs: How many runs to take the median of.
             pad: Time the pinned shape that `run` would pad these inputs to, if there is one.
         """
-        feed = self._conform(inputs, self.inputs)
+        feed = self._conform(inputs)
         with self._exclusive():
             if self._packed:
                 return self._packed.layer_times(feed, runs)

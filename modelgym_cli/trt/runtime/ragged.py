@@ -36,10 +36,10 @@ def find_mask(inputs: Sequence[TensorSpec], name: str | None) -> TensorSpec:
 class RaggedRunner:
     """Sorts a batch by length, passes it to `run` in parts that fit `profiles`, and joins the results."""
 
-    def __init__(self, run: Callable[[Feed], Feed], profiles: Sequence[Profile], mask: str) -> None:
+    def __init__(self, run: Callable[[Feed], Feed], profiles: Sequence[Profile], mask: str, multiple: int = 1) -> None:
         self._run = run
         self._mask = mask
-        self._shapes = PartShapes(profile[mask] for profile in profiles)
+        self._shapes = PartShapes((profile[mask] for profile in profiles), multiple)
         if len(self._shapes.lengths) < 2:
             raise InputError("The engine takes texts of one length, so a ragged run has nothing to save.", "Use run().")
         self._per_token_inputs = _per_token_inputs(profiles[0], mask)

@@ -31,13 +31,14 @@ class PartShape(NamedTuple):
 class PartShapes:
     """A few of the shapes that an engine takes, each with an estimate of what a run at it costs.
 
-    They are few because each new shape costs a kernel compilation and a CUDA graph.
+    They are few because each new shape costs a kernel compilation and a CUDA graph. Each length is a
+    multiple of `multiple`.
     """
 
-    def __init__(self, mask_bounds: Iterable[ShapeProfile]) -> None:
+    def __init__(self, mask_bounds: Iterable[ShapeProfile], multiple: int = 1) -> None:
         self._costs: dict[PartShape, float] = {}
         for bounds in mask_bounds:
-            for shape in _shapes_within(bounds):
+            for shape in _shapes_within(bounds, multiple):
                 cost = run_cost(shape.rows * shape.length, is_exact=bounds.min == bounds.max)
                 self._costs[shape] = min(cost, self._costs.get(shape, cost))
         self.lengths = {shape.length for shape in self._costs}
@@ -61,13 +62,14 @@ class PartShapes:
         return shortest, max(shape for shape in self._costs if shape.rows == shortest.rows)
 
 
-def _shapes_within(bounds: ShapeProfile) -> list[PartShape]:
+def _shapes_within(bounds: ShapeProfile, multiple: int) -> list[PartShape]:
     min_rows, min_length = bounds.min
     max_rows, max_length = bounds.max
     lengths = _ladder(min_length, max_length, _next_length)
     if len(lengths) == 1:
         # The range is under one step. A ragged run needs two lengths, so add one if the range has room.
         lengths = sorted({max(min_length, max_length // 2), max_length})
+    lengths = sorted({length + -length % multiple for length in lengths})
     shapes: list[PartShape] = []
     for rows in _ladder(min_rows, max_rows, _next_power_of_two):
         shapes.extend(PartShape(rows, length) for length in lengths)
