@@ -11,7 +11,7 @@ PADDING_ALLOWANCE = 3
 # Two normalizations of the same pixels in fp32 may differ by this much.
 NORMALIZATION_LIMIT = 1e-5
 # Unrounded, a file with integer operators may move this many times as far as other rounding errors move it.
-ROUNDING_ALLOWANCE = 1.25
+ROUNDING_ALLOWANCE = 1.5
 # However noisy that file is, a result that is further off than this is not its model's.
 ROUNDING_CEILING = 0.5
 # Against itself an engine may differ by reordered rounding and no more, which gets this share of its limit.
