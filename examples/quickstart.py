@@ -33,7 +33,7 @@ def gpu_name() -> str:
 
 
 if __name__ == "__main__":
-    if sys.version_info < (3, 11):  # noqa: UP036
+    if sys.version_info < (3, 11):
         sys.exit("mgym needs Python 3.11 or later.")
     gpu = gpu_name()
     # TensorRT-RTX is small and builds with no GPU. Data-centre cards need the full SDK.

@@ -20,8 +20,8 @@ def run(program, *arguments):
 
 
 if __name__ == "__main__":
-    if sys.version_info < (3, 11):  # noqa: UP036
-        sys.exit("mgym needs Python 3.11 or later.")
+    if sys.version_info < (3, 10):  # noqa: UP036
+        sys.exit("mgym needs Python 3.10 or later.")
     venv.create(ENVIRONMENT, with_pip=True, symlinks=True)
     run("pip", "install", "--quiet", "--editable", ".[export,rtx,dev]", TESTED_TORCH)
     run("ruff", "check", ".")

@@ -1,10 +1,11 @@
 """Runs a graph of any float type on the CPU."""
 
 from collections.abc import Mapping
-from typing import Any, Self
+from typing import Any
 
 import onnx_ir as ir
 
+from modelgym_cli.compat.python import Self
 from modelgym_cli.cpu.session import CpuSession
 from modelgym_cli.graph.analysis.signature import read_signature
 from modelgym_cli.graph.editing import HALF_TYPES, opset_of

@@ -8,10 +8,11 @@ its own separator token between spaces, and their tokens split at that token aft
 import array
 import copy
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from modelgym_cli.compat.python import Self
 from modelgym_cli.tensors.feeds import Array
 
 _TEXTS_IN_A_STRING = 16

@@ -2,9 +2,9 @@
 
 import logging
 import re
-from enum import StrEnum
 from pathlib import Path
 
+from modelgym_cli.compat.python import StrEnum
 from modelgym_cli.data.audio import AUDIO_SUFFIXES
 from modelgym_cli.data.images import IMAGE_SUFFIXES
 from modelgym_cli.data.numpy_files import NPY_MAGIC

@@ -6,12 +6,12 @@ import logging
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from enum import StrEnum
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from modelgym_cli.compat.python import StrEnum
 from modelgym_cli.data.joined_texts import JoiningTokenizer, concatenated
 from modelgym_cli.data.processor import TOKENIZER, Processor, read_settings
 from modelgym_cli.errors import InputError, first_line, listing, require

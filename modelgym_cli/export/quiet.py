@@ -24,9 +24,10 @@ def quiet_libraries() -> Iterator[None]:
         contextlib.redirect_stdout(io.StringIO()),
         # Progress bars and graph dumps are written straight to standard error.
         contextlib.redirect_stderr(io.StringIO()),
-        warnings.catch_warnings(action="ignore"),
+        warnings.catch_warnings(),
         _silenced_loggers(),
     ):
+        warnings.simplefilter("ignore")
         yield
 
 

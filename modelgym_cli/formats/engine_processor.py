@@ -11,8 +11,8 @@ from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Self
 
+from modelgym_cli.compat.python import Self
 from modelgym_cli.errors import InputError
 from modelgym_cli.files.inputs import sha256_of
 from modelgym_cli.files.outputs import atomic_write

@@ -8,8 +8,9 @@ from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
-from typing import Any, Self, TypedDict
+from typing import Any, TypedDict
 
+from modelgym_cli.compat.python import Self
 from modelgym_cli.errors import InputError
 from modelgym_cli.files.inputs import sha256_of
 from modelgym_cli.files.json_records import from_record

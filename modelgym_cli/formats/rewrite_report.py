@@ -2,8 +2,9 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
-from typing import Any, Self
+from typing import Any
 
+from modelgym_cli.compat.python import Self
 from modelgym_cli.files.json_records import from_record
 
 

@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Self
 
 import onnx_ir as ir
 
+from modelgym_cli.compat.python import Self
 from modelgym_cli.data.pixels.foreign import ultralytics_files
 from modelgym_cli.data.processor import Processor
 from modelgym_cli.data.samples import SampleReader

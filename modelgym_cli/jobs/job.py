@@ -5,8 +5,9 @@ import json
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
+from modelgym_cli.compat.python import Self
 from modelgym_cli.errors import InputError, MgymError, ToolError, first_line
 from modelgym_cli.files.outputs import atomic_write
 

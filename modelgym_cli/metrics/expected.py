@@ -2,8 +2,8 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from enum import StrEnum
 
+from modelgym_cli.compat.python import StrEnum
 from modelgym_cli.tensors.feeds import Array, Feed
 from modelgym_cli.tensors.padding import without_padding
 

@@ -117,7 +117,7 @@ class ErrorTally:
         self._max_error = max(self._max_error or 0.0, float(gaps.max(initial=0)))
         if wrong.any() and self._is_exact:
             at = np.argwhere(wrong)[0].tolist()
-            first = f"first at {at}: {actual[*at]}, not {expected[*at]}"
+            first = f"first at {at}: {actual[tuple(at)]}, not {expected[tuple(at)]}"
             self._fail(case, f"{int(wrong.sum())} of {wrong.size} values differ ({first})")
 
     def _add_sample(self, place: str, expected: Array, actual: Array, offset: Array | None) -> None:

@@ -5,7 +5,8 @@ import math
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from enum import StrEnum
+
+from modelgym_cli.compat.python import StrEnum
 
 # The edges of the plot area, in the pixels of the template's SVG.
 LEFT, RIGHT, TOP, BOTTOM = 86, 620, 16, 270

@@ -4,11 +4,11 @@ import math
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from enum import StrEnum
 from typing import TYPE_CHECKING
 
 import onnx_ir as ir
 
+from modelgym_cli.compat.python import StrEnum
 from modelgym_cli.errors import InputError, listing
 from modelgym_cli.formats.rewrite_report import FloatLayer, Measurements, QuantizationReport, SdkCapabilities
 from modelgym_cli.formats.tables.table import INT8_MAX

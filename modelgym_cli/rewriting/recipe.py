@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import Self
 
 import onnx_ir as ir
 
+from modelgym_cli.compat.python import Self
 from modelgym_cli.formats.manifest import Manifest
 from modelgym_cli.formats.rewrite_report import Measurements, PrecisionReport, SdkCapabilities
 from modelgym_cli.graph.precision.io_types import set_io_types

@@ -4,8 +4,9 @@ import json
 import os
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, replace
-from typing import Any, Self
+from typing import Any
 
+from modelgym_cli.compat.python import Self
 from modelgym_cli.errors import InputError, first_line
 from modelgym_cli.settings.builder import BuilderSettings
 from modelgym_cli.settings.data import DataOptions

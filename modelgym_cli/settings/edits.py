@@ -2,8 +2,9 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Self
+from typing import Any
 
+from modelgym_cli.compat.python import Self
 from modelgym_cli.errors import InputError
 from modelgym_cli.settings.flags import flags_for
 

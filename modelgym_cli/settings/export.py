@@ -1,8 +1,8 @@
 """What a user can ask of an export, as one value."""
 
 from dataclasses import asdict, dataclass
-from enum import StrEnum
 
+from modelgym_cli.compat.python import StrEnum
 from modelgym_cli.settings.dynamic_axes import DynamicAxes, dynamic_axis_flags
 from modelgym_cli.settings.flags import flags_for
 

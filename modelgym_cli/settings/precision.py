@@ -3,10 +3,10 @@
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from enum import StrEnum
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
+from modelgym_cli.compat.python import Self, StrEnum
 from modelgym_cli.errors import InputError, choices_hint
 from modelgym_cli.settings.data import DataOptions, DataSource, data_files
 from modelgym_cli.settings.flags import flag_name, flags_for

@@ -1,8 +1,8 @@
 """What a model is used for, and how its outputs become answers."""
 
 from dataclasses import dataclass
-from enum import StrEnum
 
+from modelgym_cli.compat.python import StrEnum
 from modelgym_cli.errors import InputError, choices_hint
 
 

@@ -2,8 +2,8 @@
 
 import re
 from collections.abc import Collection, Iterable, Mapping
-from enum import StrEnum
 
+from modelgym_cli.compat.python import StrEnum
 from modelgym_cli.errors import InputError, choices_hint
 from modelgym_cli.settings.shapes import AxisRange
 from modelgym_cli.tensors.signature import TensorSpec

@@ -3,8 +3,9 @@
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, Self
+from typing import Any
 
+from modelgym_cli.compat.python import Self
 from modelgym_cli.files.json_records import from_record
 
 # A size, the name of a dynamic axis, or None for a dynamic axis without a name.

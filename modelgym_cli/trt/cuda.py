@@ -210,7 +210,8 @@ class Buffer:
     def view(self, shape: tuple[int, ...], dtype: str) -> NDArray[Any]:
         """Return the host memory as an array, which is valid until the buffer grows or is freed."""
         memory = (ctypes.c_byte * self._capacity).from_address(self.host_address)
-        return np.ndarray(shape, np.dtype(dtype), memoryview(memory))
+        array: NDArray[Any] = np.ndarray(shape, np.dtype(dtype), memoryview(memory))
+        return array
 
     def upload(self, size: int) -> None:
         """Queue a copy of the first `size` bytes from the host to the device."""

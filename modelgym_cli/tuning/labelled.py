@@ -5,8 +5,9 @@ import os
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
+from modelgym_cli.compat.python import Self
 from modelgym_cli.errors import InputError
 from modelgym_cli.files.inputs import StrPath, sha256_of
 from modelgym_cli.jobs.job import Job

@@ -2,10 +2,10 @@
 
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
-from enum import StrEnum
 from pathlib import Path
 from typing import Any
 
+from modelgym_cli.compat.python import StrEnum
 from modelgym_cli.settings.budget import Budget
 
 DEFAULT_MAX_ERROR = 0.01

@@ -7,8 +7,8 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Self
 
+from modelgym_cli.compat.python import Self
 from modelgym_cli.errors import UnavailableError
 from modelgym_cli.jobs.job import Job, Outcome
 from modelgym_cli.jobs.runner import OUT_OF_TIME, JobRunner

@@ -6,8 +6,8 @@ import shlex
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Self
 
+from modelgym_cli.compat.python import Self
 from modelgym_cli.errors import ToolError
 from modelgym_cli.formats.manifest import read_manifest, save_engine
 from modelgym_cli.settings.build import BuildSpec

@@ -3,7 +3,6 @@
 import functools
 import warnings
 from dataclasses import dataclass, replace
-from enum import StrEnum
 
 import numpy as np
 import onnx
@@ -11,6 +10,7 @@ import onnx_ir as ir
 from onnx import helper, numpy_helper
 
 from modelgym_cli import MgymError, PrecisionSettings
+from modelgym_cli.compat.python import StrEnum
 from modelgym_cli.cpu.model import CpuModel
 from modelgym_cli.graph.cloning import clone_model
 from modelgym_cli.graph.source import Source

@@ -4,10 +4,10 @@ import resource
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, nullcontext
 from dataclasses import dataclass, field
-from enum import StrEnum
 from pathlib import Path
 from typing import Any
 
+from modelgym_cli.compat.python import StrEnum
 from modelgym_cli.cpu.session import TunedSession
 from modelgym_cli.errors import InputError, require
 from modelgym_cli.formats.manifest import read_manifest

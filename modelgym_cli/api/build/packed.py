@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Self
 
+from modelgym_cli.compat.python import Self
 from modelgym_cli.errors import InputError
 from modelgym_cli.formats.manifest import Manifest, PackingRecord
 from modelgym_cli.rewriting.packing import row_length

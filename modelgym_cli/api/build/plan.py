@@ -6,12 +6,13 @@ from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 from modelgym_cli.api.build.packed import PackedBuild
 from modelgym_cli.api.build.refusals.inquiry import explaining
 from modelgym_cli.api.build.weakly_typed import prepare_weakly_typed
 from modelgym_cli.api.compile import compile_model
+from modelgym_cli.compat.python import Self
 from modelgym_cli.errors import InputError, listing
 from modelgym_cli.formats.export_metadata import ExportMetadata
 from modelgym_cli.formats.manifest import Manifest, describe_plan

@@ -56,7 +56,7 @@ def _narrowest_type(precision: Precision, type_of_file: str) -> str:
         return type_of_file
     if precision == Precision.BF16_FP16:
         return "bf16"
-    return precision.value
+    return str(precision)
 
 
 def _calibration_table(source: Source, recipe: Recipe) -> Table:

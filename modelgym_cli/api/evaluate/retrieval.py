@@ -5,13 +5,13 @@ import random
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from functools import partial
-from typing import Self
 
 import numpy as np
 
 from modelgym_cli.api.evaluate.scorer import Scorer, answering, by_name, numeric_label
 from modelgym_cli.api.evaluate.scores import score_samples, unit_length
 from modelgym_cli.api.pipeline.pipeline import Pipeline
+from modelgym_cli.compat.python import Self
 from modelgym_cli.data.labelled.sets import Collection, Example
 from modelgym_cli.errors import InputError, listing
 from modelgym_cli.metrics.quality import ranking

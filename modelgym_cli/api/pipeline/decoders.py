@@ -30,6 +30,8 @@ Prepare = Callable[[Any], PreparedImage]
 _IMAGES_A_TURN = 4
 # A short stream would end before a process had started.
 _TURNS_BEFORE_A_PROCESS = 8
+# The child imports from where the parent does, and not from the working folder.
+_START = f"import sys; sys.path[:] = sys.argv[2:]; from {__name__} import _main; _main()"
 
 
 class Decoders:
@@ -78,11 +80,11 @@ class _Process:
     def __init__(self, prepare: Prepare) -> None:
         self._pixels = os.memfd_create("mgym-pixels")
         self._child = subprocess.Popen(
-            [sys.executable, "-P", "-m", __name__, str(self._pixels)],
+            [sys.executable, "-c", _START, str(self._pixels), *sys.path],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             pass_fds=[self._pixels],
-            env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "OPENBLAS_NUM_THREADS": "1"},
+            env=os.environ | {"OPENBLAS_NUM_THREADS": "1"},
             start_new_session=True,  # Ctrl-C is for the parent to handle. The child ends when its input does.
         )
         assert self._child.stdin and self._child.stdout
@@ -143,6 +145,6 @@ def _serve(pixels: int) -> None:
         _send(replies, (pickled, [buffer.raw().nbytes for buffer in buffers]))
 
 
-if __name__ == "__main__":
+def _main() -> None:
     with suppress(EOFError, BrokenPipeError):
         _serve(int(sys.argv[1]))

@@ -7,7 +7,7 @@ from collections.abc import Generator, Iterable, Iterator, Mapping
 from contextlib import ExitStack, closing
 from functools import partial
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 
@@ -19,6 +19,7 @@ from modelgym_cli.api.pipeline.overlap import overlapped
 from modelgym_cli.api.pipeline.recordings import RecordingFeeder
 from modelgym_cli.api.pipeline.results import Results
 from modelgym_cli.api.pipeline.texts import TextFeeder
+from modelgym_cli.compat.python import Self
 from modelgym_cli.data.sources import Kind
 from modelgym_cli.data.text import takes_tokens
 from modelgym_cli.errors import InputError

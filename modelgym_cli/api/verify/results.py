@@ -1,9 +1,9 @@
 """What a check found."""
 
 from dataclasses import asdict, dataclass
-from enum import StrEnum
 from typing import Any
 
+from modelgym_cli.compat.python import StrEnum
 from modelgym_cli.metrics.results import OutputResult
 
 

@@ -3,8 +3,8 @@
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Self
 
+from modelgym_cli.compat.python import Self
 from modelgym_cli.cpu.model import CpuModel
 from modelgym_cli.errors import InputError, UnavailableError
 from modelgym_cli.files.inputs import is_onnx, read_head

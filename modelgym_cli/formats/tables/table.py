@@ -34,7 +34,7 @@ class Table:
         """Return the table in TensorRT's own format, which has each scale's float32 bits in hexadecimal."""
         lines = [self.header or _DEFAULT_HEADER]
         for name, scale in self.scales.items():
-            bits = int.from_bytes(struct.pack(">f", scale))
+            bits = int.from_bytes(struct.pack(">f", scale), "big")
             lines.append(f"{name}: {bits:x}")
         return ("\n".join(lines) + "\n").encode()
 

@@ -73,7 +73,7 @@ def _parse_entries(
 def _scale_from_hex(text: str) -> float:
     if not _HEX.fullmatch(text):
         raise TableError(f"{text[:30]!r} is not a float32 in hexadecimal")
-    scale: float = struct.unpack(">f", int(text, 16).to_bytes(4))[0]
+    scale: float = struct.unpack(">f", int(text, 16).to_bytes(4, "big"))[0]
     if math.isnan(scale) or scale < 0:
         raise TableError(f"{text} is {scale}, which cannot be a scale")
     # Digits are not padded, but six or fewer mean a scale under 1e-38. A cut line looks like that.

@@ -2,10 +2,10 @@
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Self
 
 import onnx_ir as ir
 
+from modelgym_cli.compat.python import Self
 from modelgym_cli.graph.editing import inputs_of
 
 

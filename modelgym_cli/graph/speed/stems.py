@@ -124,6 +124,6 @@ def _folded_kernel(conv: ImageConv, rows: _FoldedAxis, columns: _FoldedAxis) -> 
         zeros = [(0, 0), (0, MAX_IMAGE_CHANNELS - conv.in_channels), rows.zero_taps, columns.zero_taps]
         padded = np.pad(conv.kernel.numpy(), zeros)
         blocks = padded.reshape(conv.out_channels, MAX_IMAGE_CHANNELS, rows.taps, 2, columns.taps, 2)
-        return blocks.transpose(_BLOCKS_FIRST).reshape(shape)
+        return np.transpose(blocks, _BLOCKS_FIRST).reshape(shape)
 
     return lazy_tensor(make, conv.kernel.dtype, shape)

@@ -4,8 +4,9 @@ import logging
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
+from modelgym_cli.compat.python import Self
 from modelgym_cli.errors import InputError, UnavailableError, install_command, listing
 from modelgym_cli.formats.tables.table import Table
 from modelgym_cli.settings.builder import BuilderSettings

@@ -252,7 +252,7 @@ class Context:
 
     def _result(self, spec: TensorSpec) -> Array:
         if spec.name not in self._allocators:
-            return self._views[spec.name].copy()
+            return np.copy(self._views[spec.name])
         # Its size was not known when the run was queued, so it is downloaded only now.
         buffer = self._buffers[spec.name]
         # TensorRT may not have asked for memory, if the output is empty.
@@ -260,7 +260,7 @@ class Context:
         view = buffer.view(self._allocators[spec.name].shape, spec.dtype)
         buffer.download(view.nbytes)
         self._device.synchronize()
-        return view.copy()
+        return np.copy(view)
 
     def _drop_graph(self) -> None:
         if self.graph is not None:

@@ -10,10 +10,11 @@ from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 
+from modelgym_cli.compat.python import Self
 from modelgym_cli.errors import InputError, choices_hint
 from modelgym_cli.files.inputs import StrPath
 from modelgym_cli.formats.manifest import Manifest
