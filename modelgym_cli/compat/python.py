@@ -1,0 +1,23 @@
+"""The names that Python 3.10 lacks. JetPack 6 and Ubuntu 22.04 come with that release."""
+
+import sys
+
+if sys.version_info >= (3, 11):
+    from enum import StrEnum
+    from typing import Self
+else:
+    from enum import Enum
+
+    from typing_extensions import Self
+
+    class StrEnum(str, Enum):
+        """An enum whose members are strings, and print as their values."""
+
+        __str__ = str.__str__
+
+        @staticmethod
+        def _generate_next_value_(name: str, *_: object) -> str:
+            return name.lower()
+
+
+__all__ = ["Self", "StrEnum"]
