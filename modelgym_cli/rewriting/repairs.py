@@ -36,6 +36,7 @@ _EXACT_LIMITS_IN_16_BITS = {ir.DataType.BFLOAT16: 2e-2, ir.DataType.FLOAT16: 2e-
 _INEXACT_LIMIT = 0.25
 # Two rows show a repair that mixes them up.
 _ROWS = 2
+_MASKED = -1e30
 _EXACT_HINT = "This is a fault in mgym. Export the model without that operator."
 _INEXACT_HINT = "The file's own rounding to 8 bits may be that coarse. Build the float model that it was made from."
 
@@ -199,9 +200,10 @@ def _run_cut(model: ir.Model, checkpoints: Mapping[str, Origin], feed: Feed, exp
 def _distance(expected: Array, actual: Array) -> float:
     """Return the relative L2 error. What the source has as inf or NaN is left out, as generated inputs can cause it."""
     wanted, got = expected.astype(np.float64), actual.astype(np.float64)
-    finite = np.isfinite(wanted)
-    size = max(float(np.linalg.norm(wanted[finite])), float(np.finfo(np.float32).tiny))
-    return float(np.linalg.norm(got[finite] - wanted[finite])) / size
+    # A mask may be -inf on one side and fp32's lowest value on the other. It would also drown every other value.
+    compared = np.isfinite(wanted) & ~((wanted < _MASKED) & (got < _MASKED))
+    size = max(float(np.linalg.norm(wanted[compared])), float(np.finfo(np.float32).tiny))
+    return float(np.linalg.norm(got[compared] - wanted[compared])) / size
 
 
 def _wrong(origin: Origin, fault: str, hint: str = _EXACT_HINT) -> ToolError:

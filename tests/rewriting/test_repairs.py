@@ -84,6 +84,12 @@ def test_a_wrong_repair_is_named_and_nothing_is_written(mgym, spoil, factor, is_
     assert [path.name for path in Path().iterdir()] == ["m.onnx"]
 
 
+def test_a_mask_neither_fails_the_check_nor_hides_an_error():
+    lowest = np.finfo(np.float32).min
+    assert repairs._distance(np.array([lowest, 2]), np.array([-np.inf, 2])) == 0
+    assert repairs._distance(np.array([lowest, 2]), np.array([lowest, 3])) == 0.5
+
+
 def test_an_inexact_repair_is_reported_with_its_error_and_limit(mgym, spoil):
     spoil(1.01, is_exact=False)
     assert "by up to 1.0e-02, and may by 2.5e-01" in mgym("build", fused_convs()).stdout
