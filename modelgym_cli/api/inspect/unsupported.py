@@ -7,7 +7,7 @@ from typing import Any
 from modelgym_cli.graph.io.skeleton import bare_schema, graphs_in
 
 # The parser knows these by name, and only the rules can tell which of their forms it takes.
-_SUSPECT_OPERATORS = frozenset({"Attention", "Loop", "SimplifiedLayerNormalization"})
+_SUSPECT_OPERATORS = frozenset({"Attention", "If", "Loop", "SimplifiedLayerNormalization"})
 _SCATTERS = ("ScatterElements", "ScatterND")
 _LARGEST_TOP_K = 3840
 
