@@ -51,7 +51,7 @@ def test_torchvisions_ssdlite_exports_and_says_where_to_cut(mgym):
     assert [spec.name for spec in result.outputs] == ["output_0_boxes", "output_0_scores", "output_0_labels"]
     refusal = mgym("build", "m.onnx", "--json", code=4).json
     flags = shlex.split(" ".join(re.findall(r"--cut-at[ =][\w./'-]*[\w']", str(refusal))))
-    assert flags
+    assert flags, refusal
     mgym("build", "m.onnx", *flags, "--verify", "--no-engine")
 
 
