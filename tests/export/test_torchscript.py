@@ -43,7 +43,8 @@ def test_an_unknown_exporter_is_refused():
 
 
 @pytest.mark.slow
-def test_torchvisions_ssdlite_exports_and_says_where_to_cut(mgym):
+def test_torchvisions_ssdlite_exports_and_says_where_to_cut(mgym, monkeypatch):
+    monkeypatch.delenv("MGYM_EXPLAIN_SECONDS")
     models = pytest.importorskip("torchvision.models")
     torch.manual_seed(0)
     net = models.detection.ssdlite320_mobilenet_v3_large(weights=None, weights_backbone=None)
