@@ -9,6 +9,7 @@ from rich.console import RenderableType
 from rich.table import Table
 from rich.text import Text
 
+from modelgym_cli.errors import listing
 from modelgym_cli.files.escapes import printable
 from modelgym_cli.settings.shapes import shape_text
 from modelgym_cli.tensors.profiles import Profile
@@ -173,7 +174,7 @@ def _shortened(names: list[str]) -> list[str]:
 
 
 def engine_extras(manifest: "Manifest") -> Iterator[RenderableType]:
-    """Say what lies beside an engine, and what it does to an image before the model sees it."""
+    """Say what lies beside an engine, where it fell back, and what it does to an image before the model sees it."""
     rows = []
     if manifest.task:
         rows.append(("Task", manifest.task))
@@ -181,6 +182,11 @@ def engine_extras(manifest: "Manifest") -> Iterator[RenderableType]:
         rows.append(("Cut at", ", ".join(manifest.edits.cut_at)))
     if frozen := manifest.edits.freeze:
         rows.append(("Frozen", " ".join(f"{name}={value}" for name, value in frozen.items())))
+    if (layers := manifest.settings.get("gpu_fallback_layers")) is not None:
+        rows.append(("DLA core", str(manifest.settings.get("dla_core"))))
+        rows.append(("On the GPU", listing(layers)))
+    if tensors := manifest.settings.get("tensors_without_scales"):
+        rows.append(("No INT8 scale", listing(tensors)))
     if manifest.processor:
         rows.append(("Processor", manifest.processor.folder))
     if image := manifest.io.image:

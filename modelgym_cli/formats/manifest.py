@@ -102,7 +102,7 @@ class Manifest:
     gpu: Mapping[str, Any] | None
     """The GPU that it was built on, if there was one."""
     settings: Mapping[str, Any]
-    """The precision settings, and the builder settings as the SDK applied them."""
+    """The precision settings, the builder settings as the SDK applied them, and where it fell back."""
     inputs: tuple[TensorSpec, ...]
     """The model's inputs."""
     outputs: tuple[TensorSpec, ...]

@@ -166,7 +166,7 @@ class Device:
                 enqueue()
                 checked(api.cuEventRecord(end, self._stream))
             self.synchronize()
-            return [checked(api.cuEventElapsedTime(start, end)) for start, end in pairs]
+            return [_elapsed_milliseconds(start, end) for start, end in pairs]
         finally:
             for event in events:
                 api.cuEventDestroy(event)
@@ -178,6 +178,21 @@ class Device:
     def close(self) -> None:
         """Destroy the stream. The context stays."""
         self._api.cuStreamDestroy(self._stream)
+
+
+def _elapsed_milliseconds(start: Any, end: Any) -> float:
+    milliseconds = ctypes.c_float()
+    status = _event_elapsed_time()(milliseconds, int(start), int(end))
+    checked((driver().CUresult(status),))
+    return milliseconds.value
+
+
+@functools.cache
+def _event_elapsed_time() -> Any:
+    """Return CUDA 12.0's cuEventElapsedTime. cuda-bindings 13 calls a later one, which drivers before 570 lack."""
+    address = checked(driver().cuGetProcAddress(b"cuEventElapsedTime", 12000, 0))
+    prototype = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.POINTER(ctypes.c_float), ctypes.c_void_p, ctypes.c_void_p)
+    return prototype(int(address))
 
 
 @functools.cache

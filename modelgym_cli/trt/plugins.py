@@ -12,11 +12,11 @@ _loaded: set[tuple[str, Path]] = set()
 
 
 def load_plugins(sdk: Sdk, paths: Iterable[StrPath]) -> None:
-    """Register the plugins of each library, once in the life of the process."""
+    """Register the plugins of each library, once in the life of the process. An SDK that takes none loads none."""
     for path in map(Path, paths):
         read_head(path, "plugin library")
         key = (sdk.name, path.resolve())
-        if key not in _loaded:
+        if sdk.takes_plugins and key not in _loaded:
             _load_library(sdk, path)
             _loaded.add(key)
 

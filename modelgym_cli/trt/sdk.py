@@ -87,6 +87,10 @@ _SLOW_QUANTIZATION = (
     "On an H100, TensorRT-RTX 1.6 runs INT8 and FP8 transformers slower than fp16 ones, so there they "
     "only make the engine smaller. Compare both with mgym bench."
 )
+_UNDOCUMENTED_WEIGHTS_ONLY = (
+    "NVIDIA documents weight-only quantization for INT4 alone, so TensorRT may turn these 8-bit weights back into "
+    "floats as it builds. Compare the engine's size with an fp16 one's."
+)
 _WRONG_FP32_CONVOLUTIONS = (
     "On an H100, TensorRT-RTX 1.6 gives an fp32 ResNet-50 wrong results on many runs. Run mgym verify."
 )
@@ -151,9 +155,17 @@ class Sdk:
     @property
     def ignored_settings(self) -> dict[str, str]:
         """The builder settings that cannot change its engines, each with the reason."""
-        if self.times_kernels:
-            return {}
-        return {"timing_cache": f"{self} times no kernels when it builds"}
+        ignored = {}
+        if not self.times_kernels:
+            ignored["timing_cache"] = f"{self} times no kernels when it builds"
+        if not self.takes_plugins:
+            ignored["plugin"] = f"{self} takes no plugins"
+        return ignored
+
+    @property
+    def takes_plugins(self) -> bool:
+        """Whether plugins can supply operators. RTX 1.6 refuses a plugin's node, and 1.7's parser aborts on one."""
+        return self.name != "rtx"
 
     @property
     def builds_without_gpu(self) -> bool:
@@ -184,6 +196,9 @@ class Sdk:
         The fitted GELU has been timed only on RTX.
         """
         shared = replace(ANY_SDK, bf16_conv_transpose=False, no_fp16=_FP32_ONLY, no_bf16=(*_FP32_ONLY, *_NO_BF16))
+        # RTX 1.5 mended this. The source of TensorRT 10.1's parser has the fault, and no later one is known to lack it.
+        if self.name != "rtx" or self.release < (1, 5):
+            shared = replace(shared, repairs=(*shared.repairs, "scaled-gemm"))
         if self.name != "rtx":
             return shared
         return replace(
@@ -194,7 +209,7 @@ class Sdk:
             cast_into_recurrent=False,
             fp32_attention=False,
             fitted_gelu=True,
-            repairs=(*_REPAIRS, *_RTX_REPAIRS),
+            repairs=(*shared.repairs, *_RTX_REPAIRS),
         )
 
     def members(self, enum: str) -> dict[str, Any]:
@@ -219,6 +234,11 @@ class Sdk:
     def quantization_caveat(self, gpu: Gpu | None) -> str | None:
         """Return a warning for a quantized build, if the GPU is unsupported or unknown."""
         return None if self.supports(gpu) else _SLOW_QUANTIZATION
+
+    @property
+    def weights_only_caveat(self) -> str | None:
+        """A warning for `--weights-only`, unless this SDK has been seen to keep such weights in 8 bits."""
+        return None if self.name == "rtx" else _UNDOCUMENTED_WEIGHTS_ONLY
 
     def fp32_convolution_caveat(self, gpu: Gpu | None) -> str | None:
         """Return a warning for an fp32 build with convolutions, if the GPU is known to be unsupported."""

@@ -152,13 +152,13 @@ def test_an_engine_that_could_not_be_verified_keeps_its_source(mgym, no_gpu):
     assert Path("m.onnx").exists()
 
 
-def test_a_plugin_library_is_loaded(mgym):
+def test_rtx_loads_no_plugin_and_says_so(mgym):
     source = b'#include <stdio.h>\n__attribute__((constructor)) void mark(void) { fclose(fopen("loaded", "w")); }'
     subprocess.run(["cc", "-shared", "-fPIC", "-xc", "-", "-o", "p.so"], input=source, check=True)
-    assert mgym("build", "m.onnx", "--plugin", "p.so", "--json").json["settings"]["plugin"] == ["p.so"]
-    assert Path("loaded").exists()
-    Path("text.so").write_text("not a library")
-    assert "Cannot load the plugin" in mgym("build", "m.onnx", "--plugin", "text.so", code=2).stderr
+    outcome = mgym("build", "m.onnx", "--plugin", "p.so", "--sdk", "rtx", "--json")
+    assert "--plugin has no effect" in outcome.stderr
+    assert outcome.json["settings"]["plugin"] == []
+    assert not Path("loaded").exists()
 
 
 @pytest.mark.parametrize(

@@ -81,6 +81,7 @@ def build_plan(
     # The compiler is opened first, so that a setting which it refuses costs no calibration.
     with Compiler(sdk, spec.builder, tf32=precision.tf32, device=spec.device, logger=logger) as compiler:
         compiler.check_target(precision.precision)
+        compiler.check_profiles(prepared.profiles)
         if compiler.is_weak and io:
             raise InputError(f"{spec.io.to_flags()[0]} does not work in a weakly typed build.", "Drop one of the two.")
         if compiler.is_weak:
@@ -99,10 +100,11 @@ def build_plan(
         profiles = prepared.engine_profiles(signature)
         _log.info("Building with %s: %s", sdk, _settings_text(graph.report.effective, compiler.effective))
         _log_tensors(signature, profiles)
-        _warn_of_known_sdk_bugs(compiler, graph)
+        _warn_of_known_sdk_bugs(compiler, graph, precision.weights_only)
         name = _plan_name(spec, replace(signature, axis_limits=source.signature.axis_limits))
         with nullcontext() if compiler.is_weak else explained(graph.measurements):
             plan = compile_model(compiler, graph.model, profiles, weak_typing, name)
+    compiler.fallbacks.warn()
 
     exported = ExportMetadata.from_properties(source.model.metadata_props)
     integers = {spec.name for spec in source.signature.inputs if not spec.is_float}
@@ -111,7 +113,7 @@ def build_plan(
         engine=describe_plan(plan),
         sdk=sdk.to_json(),
         gpu=compiler.gpu.to_json() if compiler.gpu else None,
-        settings={**precision.to_json(), **compiler.effective},
+        settings={**precision.to_json(), **compiler.effective, **compiler.fallbacks.to_json()},
         inputs=signature.inputs,
         outputs=signature.outputs,
         profiles=tuple(profiles),
@@ -137,9 +139,11 @@ def _plan_name(spec: BuildSpec, signature: Signature) -> str:
     return " ".join([*switches, *plan_words(signature.inputs, signature.axis_limits)])
 
 
-def _warn_of_known_sdk_bugs(compiler: Compiler, graph: RewrittenGraph) -> None:
+def _warn_of_known_sdk_bugs(compiler: Compiler, graph: RewrittenGraph, weights_only: bool) -> None:
     caveat = None
-    if graph.report.quantization:
+    if weights_only and compiler.sdk.weights_only_caveat:
+        caveat = compiler.sdk.weights_only_caveat
+    elif graph.report.quantization:
         caveat = compiler.sdk.quantization_caveat(compiler.gpu)
     elif graph.report.effective == "fp32" and any(node.op_type == "Conv" for node in graph.model.graph.all_nodes()):
         caveat = compiler.sdk.fp32_convolution_caveat(compiler.gpu)

@@ -32,6 +32,7 @@ from modelgym_cli.graph.repair.rules import (
     partial_sort,
     qdq_pairs,
     recurrent_in_branch,
+    scaled_gemm,
     scatter_reduction,
     sequences,
     short_loops,
@@ -75,6 +76,7 @@ RULES: tuple[Rule, ...] = (
     attention_forms.RULE,
     definitions.RULE,
     constant_folding.RULE,
+    scaled_gemm.RULE,
     # Any rule above may leave operators on uint8.
     uint8_operators.RULE,
     uint8_casts.RULE,

@@ -1,6 +1,7 @@
 """Compiles an ONNX file into a plan: one strongly typed path for every SDK."""
 
 import logging
+import shlex
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
@@ -11,10 +12,12 @@ from modelgym_cli.errors import InputError, UnavailableError, install_command, l
 from modelgym_cli.formats.tables.table import Table
 from modelgym_cli.settings.builder import BuilderSettings
 from modelgym_cli.settings.flags import flag_name
-from modelgym_cli.tensors.profiles import Profile
+from modelgym_cli.settings.shapes import shape_text
+from modelgym_cli.tensors.profiles import Profile, is_exact
 from modelgym_cli.tensors.signature import TensorSpec
 from modelgym_cli.trt.builder.configure import Configuration
 from modelgym_cli.trt.builder.failures import build_failure, check_warnings, parse_failure, shape_input_failure
+from modelgym_cli.trt.builder.fallbacks import Fallbacks, layers_on_gpu, tensors_without_scales
 from modelgym_cli.trt.builder.monitor import build_monitor
 from modelgym_cli.trt.builder.timing_cache import TimingCache
 from modelgym_cli.trt.builder.weak_typing import WeakTyping, apply_weak_typing, cache_calibrator
@@ -40,6 +43,8 @@ class Compiler:
         self.gpu = _gpu_to_build_on(sdk, device)
         # TensorRT 10 runs DLA only from a weakly typed network.
         self.is_weak = settings.weakly_typed or (settings.dla_core is not None and sdk.has_weak_typing)
+        self.fallbacks = Fallbacks()
+        """What the last build did in place of what it was asked."""
         with ExitStack() as stack:
             if self.gpu is not None:
                 cuda = Device(device)
@@ -84,7 +89,7 @@ class Compiler:
             **self._configuration.effective,
             "weakly_typed": self.is_weak,
             "timing_cache": str(self._settings.timing_cache) if self._timing_cache else None,
-            "plugin": list(self._settings.plugin),
+            "plugin": list(self._settings.plugin) if self.sdk.takes_plugins else [],
             "no_effect": self._configuration.no_effect,
         }
 
@@ -104,6 +109,18 @@ class Compiler:
             )
         if not targets and precision == "fp8":
             _log.warning("With no GPU the target is unknown. fp8 needs 8.9 or more: --compute-capability 89,120")
+
+    def check_profiles(self, profiles: Sequence[Profile]) -> None:
+        """Refuse a range of shapes on a DLA. With GPU fallback, TensorRT would move the whole model to the GPU."""
+        general = profiles[0]
+        if self._settings.dla_core is None or is_exact(general):
+            return
+        ranges = listing(f"'{name}' is {bounds}" for name, bounds in general.items() if bounds.min != bounds.max)
+        shapes = ",".join(f"{name}:{shape_text(bounds.opt)}" for name, bounds in general.items())
+        raise InputError(
+            f"A DLA takes one exact shape, and {ranges}.",
+            f"Give one in place of the other shape flags, such as --shapes {shlex.quote(shapes)}",
+        )
 
     def compile(
         self,
@@ -131,6 +148,8 @@ class Compiler:
         self._log.errors.clear()
         if not parser.parse_from_file(str(model)):
             raise parse_failure(self.sdk, parser, self._log, has_gpu=self.gpu is not None)
+        if self._settings.version_compatible:
+            self._add_parser_plugins(parser.get_used_vc_plugin_libraries())
         if name:
             network.name = name
         tensors = [network.get_input(index) for index in range(network.num_inputs)]
@@ -142,7 +161,24 @@ class Compiler:
             apply_weak_typing(self.sdk, network, self._configuration, self._settings, weak)
             if weak.table:
                 self._set_calibrator(weak.table, dynamic, profiles)
-        return self._build(network, operators)
+        plan = self._build(network, operators)
+        is_dla = self._settings.dla_core is not None
+        self.fallbacks = Fallbacks(
+            gpu_layers=layers_on_gpu(self.sdk, network, self._config, self._log) if is_dla else None,
+            unscaled_tensors=tensors_without_scales(self._log) if weak and weak.table else None,
+        )
+        return plan
+
+    def _add_parser_plugins(self, libraries: list[str]) -> None:
+        """Give a version-compatible engine the plugin libraries that the parser used for operators, as trtexec does."""
+        if not libraries:
+            return
+        for library in libraries:
+            self._builder.get_plugin_registry().load_library(library)
+        if self._settings.exclude_lean_runtime:
+            _log.warning("The engine needs %s, and does not hold it. Load it with --plugin.", listing(libraries))
+        else:
+            self._config.plugins_to_serialize = libraries
 
     def _check_shape_inputs(self, tensors: Sequence[Any], inputs: Sequence[TensorSpec]) -> None:
         """Refuse an input that TensorRT takes as a shape tensor and mgym does not, as no profile gives its values."""
@@ -167,10 +203,14 @@ class Compiler:
         for tensor in tensors:
             bounds = profile[tensor.name]
             sizes = (bounds.opt, bounds.opt, bounds.opt) if opt_only else (bounds.min, bounds.opt, bounds.max)
-            if tensor.is_shape_tensor:
-                native.set_shape_input(tensor.name, *sizes)
-            else:
-                native.set_shape(tensor.name, *sizes)
+            set_bounds = native.set_shape_input if tensor.is_shape_tensor else native.set_shape
+            try:
+                set_bounds(tensor.name, *sizes)
+            except RuntimeError as error:  # The bindings raise where C++ returns false, and the log says why.
+                raise InputError(
+                    f"{self.sdk} refused {bounds} for '{tensor.name}': {self._log.first_error()}",
+                    "Check the shape flags.",
+                ) from error
         return native
 
     def _build(self, network: Any, operators: Mapping[str, str]) -> memoryview:

@@ -66,7 +66,7 @@ _KNOWN_FAILURES = (
     _KnownFailure(
         pattern=r"plugin.*not (be )?found|no importer|getPluginCreator|Op type .* is not supported",
         cause="It has no such operator, and no plugin supplies one.",
-        hint="Load a plugin with --plugin LIB.so, or export the model without this operator.",
+        hint="Export the model without this operator, or supply it with --plugin LIB.so and --sdk tensorrt.",
         quotes_tensorrt=False,
     ),
     _KnownFailure(
@@ -92,7 +92,7 @@ _KNOWN_FAILURES = (
     _KnownFailure(
         pattern=r"\bDLA\b(?! version)",
         cause="DLA cannot run it.",
-        hint="Add --gpu-fallback, and give one exact shape with --batch-size or --shapes.",
+        hint="Add --gpu-fallback, to run on the GPU the layers that the DLA cannot.",
         is_of_the_graph=False,
     ),
     _KnownFailure(

@@ -96,7 +96,7 @@ class ContextPool:
             self._activations_address = self._device.allocate(size)
         with transcript() as log:
             native = self._create_native()
-            if native is None or not native.set_optimization_profile_async(profile, self._device.stream):
+            if native is None or not self._select_profile(native, profile):
                 gpu = self._device.gpu
                 raise UnavailableError(
                     f"{self._sdk} cannot run the engine on the {gpu}: {log.first_error()}",
@@ -133,6 +133,13 @@ class ContextPool:
         if self._has_new_context and self._cache:
             self._cache.save()
         self._has_new_context = False
+
+    def _select_profile(self, native: Any, profile: int) -> bool:
+        try:
+            native.set_optimization_profile_async(profile, self._device.stream)
+        except RuntimeError:  # The bindings raise where C++ returns false, and the log says why.
+            return False
+        return True
 
     def _create_native(self) -> Any:
         api = self._sdk.api

@@ -14,6 +14,8 @@ from modelgym_cli.trt.cuda import Device
 
 # DLPack's kDLCUDA.
 _CUDA = 2
+# What TensorRT requires of a tensor's address, in bytes.
+_ALIGNMENT = 256
 # NumPy's name for each pair of DLPack's type code and width in bits.
 _DTYPES = {
     **{(0, bits): f"int{bits}" for bits in (8, 16, 32, 64)},
@@ -82,8 +84,14 @@ def borrow(name: str, tensor: Any, device: Device) -> Borrowed:
     shape = tuple(header.shape[: header.ndim])
     if not _is_contiguous(header, shape):
         raise InputError(f"'{name}' is not contiguous.", "Make it so first, as with tensor.contiguous().")
+    address = (header.data or 0) + header.byte_offset
+    if address % _ALIGNMENT and 0 not in shape:
+        raise InputError(
+            f"'{name}' is not aligned to {_ALIGNMENT} bytes, as TensorRT requires.",
+            "It may be a slice of another tensor. Pass one of its own, as from tensor.clone().",
+        )
     return Borrowed(
-        address=(header.data or 0) + header.byte_offset,
+        address=address,
         shape=shape,
         dtype=_DTYPES.get((header.code, header.bits), "of an unknown type"),
         capsule=capsule,

@@ -108,7 +108,7 @@ class Engine:
             cuda_graphs: How many shapes keep a CUDA graph, besides the pinned ones. True means 8, and False none.
             runtime_cache: A folder for the kernels that TensorRT-RTX compiles. True means the user's cache folder,
                 and False keeps none.
-            plugins: The plugin libraries to load first.
+            plugins: The plugin libraries to load first. TensorRT-RTX takes none.
             dla_core: The DLA core to run on, for an engine that was built for DLA.
             allow_host_code: Run native code that the plan embeds, as a version-compatible one does.
             logger: A `logging.Logger` or a TensorRT logger, which receives TensorRT's messages.
@@ -235,7 +235,7 @@ class Engine:
         CUDA graph.
 
         Args:
-            inputs: A contiguous DLPack tensor or a NumPy array for each input, by name.
+            inputs: A NumPy array, or a contiguous DLPack tensor that is aligned to 256 bytes, for each input, by name.
             outputs: GPU tensors to write into, by name. The other outputs are allocated.
         """
         if self.packing:
@@ -245,13 +245,16 @@ class Engine:
             )
         results = dict(outputs or {})
         _check_output_names(results, self.outputs)
-        borrowed = {name: borrow(name, tensor, self._device) for name, tensor in inputs.items() if is_on_gpu(tensor)}
-        feed = self._conform({**inputs, **_placeholders(borrowed, self.inputs)})
-        for name, tensor in results.items():
-            borrowed[name] = borrow(name, tensor, self._device)
-        # An empty tensor may have no address, and TensorRT wants one, so it gets the context's own buffer.
-        addresses = {name: tensor.address for name, tensor in borrowed.items() if 0 not in tensor.shape}
+        # PyTorch shares a tensor only while its GPU is the current one.
         with self._exclusive():
+            borrowed = {
+                name: borrow(name, tensor, self._device) for name, tensor in inputs.items() if is_on_gpu(tensor)
+            }
+            feed = self._conform({**inputs, **_placeholders(borrowed, self.inputs)})
+            for name, tensor in results.items():
+                borrowed[name] = borrow(name, tensor, self._device)
+            # An empty tensor may have no address, and TensorRT wants one, so it gets the context's own buffer.
+            addresses = {name: tensor.address for name, tensor in borrowed.items() if 0 not in tensor.shape}
             context = self._context_for(feed)
             shapes = context.device_output_shapes()
             for spec in self.outputs:

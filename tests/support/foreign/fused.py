@@ -25,7 +25,7 @@ def conv(path):
 
 def dense(path):
     text = """g (float[n, 32] x) => (float[n, 16] y) {
-        a = ms.FusedGemm<activation = "Elu", activation_alpha = 0.5, transB = 1>(x, w, b)
+        a = ms.FusedGemm<activation = "Elu", activation_alpha = 0.5, transB = 1, alpha = 0.5>(x, w, b)
         c = ms.FastGelu(a, b)
         d = ms.FusedMatMul<transB = 1, alpha = 0.5>(c, w)
         e = ms.QuickGelu(d)

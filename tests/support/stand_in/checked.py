@@ -72,6 +72,8 @@ def _is_a(value, kind):
         return type(value).__name__ == kind
     if kind.startswith(("int", "SupportsInt")):
         return isinstance(value, int)
+    if kind.lower() in ("list[str]", "sequence[str]"):
+        return isinstance(value, list) and all(isinstance(text, str) for text in value)
     if kind.lower().startswith(("dims", "list", "sequence", "tuple")):
         return isinstance(value, list | tuple) and all(isinstance(size, int) for size in value)
     if kind.lower() == "buffer":

@@ -1,6 +1,8 @@
 """The CUDA driver calls that mgym makes, over host memory. Work is queued until a synchronize, as on a GPU."""
 
+import collections
 import ctypes
+import threading
 
 pending = []
 capturing = []
@@ -11,6 +13,12 @@ def enqueue(work):
     (capturing[-1] if capturing else pending).append(work)
 
 
+@ctypes.CFUNCTYPE(ctypes.c_int, ctypes.POINTER(ctypes.c_float), ctypes.c_void_p, ctypes.c_void_p)
+def event_elapsed_time(milliseconds, start, end):
+    milliseconds[0] = 1
+    return 0
+
+
 class Driver:
     """Answers each call cuName with the method _cuName, after checking the number of arguments."""
 
@@ -19,6 +27,7 @@ class Driver:
     def __init__(self, real):
         self._real = real
         self._memory = {}
+        self._contexts = collections.defaultdict(list)
 
     def __getattr__(self, name):
         member = getattr(self._real, name)
@@ -35,9 +44,27 @@ class Driver:
     def _handle(self, *_):
         return 1
 
-    _cuDeviceGetCount = _cuDeviceGet = _cuDevicePrimaryCtxRetain = _cuCtxPushCurrent = _cuCtxPopCurrent = _handle
+    _cuDeviceGetCount = _cuDeviceGet = _cuDevicePrimaryCtxRetain = _handle
     _cuStreamCreate = _cuStreamDestroy = _cuGraphDestroy = _cuGraphExecDestroy = _cuDeviceTotalMem = _handle
-    _cuEventCreate = _cuEventRecord = _cuEventElapsedTime = _cuEventDestroy = _cuDriverGetVersion = _handle
+    _cuEventCreate = _cuEventRecord = _cuEventDestroy = _cuDriverGetVersion = _handle
+
+    def _cuEventElapsedTime(self, start, end):
+        # What cuda-bindings 13 does on a driver before 570.
+        raise RuntimeError('Function "cuEventElapsedTime_v2" not found')
+
+    def _cuGetProcAddress(self, symbol, version, flags):
+        assert symbol == b"cuEventElapsedTime"
+        assert version < 12080
+        return ctypes.cast(event_elapsed_time, ctypes.c_void_p).value
+
+    def _cuCtxPushCurrent(self, context):
+        self._contexts[threading.get_ident()].append(context)
+
+    def _cuCtxPopCurrent(self):
+        return self._contexts[threading.get_ident()].pop()
+
+    def _cuCtxGetCurrent(self):
+        return [0, *self._contexts[threading.get_ident()]][-1]
 
     def cuMemGetInfo(self):
         return self._real.CUresult.CUDA_SUCCESS, 2**30 - sum(map(len, self._memory.values())), 2**30
@@ -49,7 +76,8 @@ class Driver:
         return self.compute_capability[attribute.name.endswith("MINOR")]
 
     def _cuMemAlloc(self, size):
-        block = ctypes.create_string_buffer(size)
+        room = ctypes.create_string_buffer(size + 256)
+        block = (ctypes.c_char * size).from_buffer(room, -ctypes.addressof(room) % 256)
         self._memory[ctypes.addressof(block)] = block
         return ctypes.addressof(block)
 

@@ -120,6 +120,9 @@ class IExecutionContext:
         self.allocators[name] = allocator
 
     def set_optimization_profile_async(self, index, stream):
+        if index >= len(self.owner.profiles):
+            self.owner.logger.log(real.ILogger.ERROR, "Profile index is out of range")
+            raise RuntimeError("Error in set optimization profile async.")
         self.profile = self.owner.profiles[index]
         return True
 

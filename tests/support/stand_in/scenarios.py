@@ -1,16 +1,17 @@
 """Every builder flag against one release's bindings. test_sdk_releases.py runs this in a process of its own."""
 
+import json
 import subprocess
 from pathlib import Path
 
 import pytest
 import tensorrt
 
-from modelgym_cli import TensorRTBuilder, read_table
+from modelgym_cli import Engine, TensorRTBuilder, UnavailableError, read_table
 from modelgym_cli.trt.builder import configure
 from tests.support import graphs
 from tests.support.stand_in.driver import Driver
-from tests.support.stand_in.tensorrt import machine
+from tests.support.stand_in.tensorrt import VC_PLUGINS, IOptimizationProfile, machine
 
 RELEASE = ".".join(tensorrt.__version__.split(".")[:2])
 IS_10 = RELEASE.startswith("10")
@@ -101,13 +102,66 @@ def test_a_timing_cache_keeps_both_of_two_overlapping_builds_and_refuses_another
 
 def test_dla(mgym, monkeypatch):
     monkeypatch.setattr(machine, "dla_cores", 2)
-    settings = mgym("build", "m.onnx", "--dla-core", 1, "--gpu-fallback", "--verify", "--json").json["settings"]
+    flags = ("--dla-core", 1, "--gpu-fallback")
+    refusal = mgym("build", "m.onnx", *flags, code=2).stderr
+    assert "one exact shape" in refusal
+    assert not Path("m.engine").exists()
+    settings = mgym("build", "m.onnx", *flags, *refusal.split()[-2:], "--verify", "--json").json["settings"]
     assert settings["dla_core"] == 1
     assert settings["gpu_fallback"] is True
     assert settings["weakly_typed"] is IS_10
     assert machine.config.default_device_type == tensorrt.DeviceType.DLA
     assert "no DLA core 2" in mgym("build", "m.onnx", "--dla-core", 2, code=3).stderr
     assert "needs --dla-core" in mgym("build", "m.onnx", "--gpu-fallback", code=2).stderr
+
+
+def test_a_dla_build_says_which_layers_fell_back(mgym, monkeypatch):
+    monkeypatch.setattr(machine, "dla_cores", 1)
+    flags = ("--dla-core", 0, "--gpu-fallback", "--precision", "none")
+    graphs.write("d.onnx", "g (float[2] x) => (float[2] y) { a = Relu(x) b = Erf(a) y = Relu(b) }")
+    assert mgym("build", "d.onnx", *flags, "--json").json["settings"]["gpu_fallback_layers"] == ["node_b"]
+    moved = "DLA supports only 16 subgraphs per DLA core. Switching to GPU for layer node_y"
+    monkeypatch.setattr(machine, "during_build", lambda: machine.logger.log(tensorrt.ILogger.WARNING, moved))
+    outcome = mgym("build", "d.onnx", *flags)
+    assert "so the GPU does: node_b, node_y." in outcome.stderr
+    assert "On the GPU node_b, node_y" in " ".join(outcome.stdout.split())
+    assert json.loads(Path("d.engine.json").read_text())["settings"]["gpu_fallback_layers"] == ["node_b", "node_y"]
+    assert "gpu_fallback_layers" not in mgym("build", "d.onnx", "--json").json["settings"]
+
+
+def test_setters_that_raise_give_mgyms_own_errors(mgym, monkeypatch):
+    with Engine(TensorRTBuilder().build("m.onnx")) as engine, pytest.raises(UnavailableError, match="out of range"):
+        engine._pool.create(1)
+    monkeypatch.setattr(IOptimizationProfile, "largest_size", 16)
+    assert "for 'x': Parameter check failed" in mgym("build", "m.onnx", code=2).stderr
+
+
+def test_runs_are_timed_on_a_driver_before_570():
+    with Engine(TensorRTBuilder().build("m.onnx")) as engine:
+        assert engine.gpu_times({"x": graphs.normal(2, 64)}, runs=2) == [1, 1]
+
+
+@pytest.mark.parametrize("kind", ["float", "float16"])
+def test_a_scaled_gemm_builds_in_fp16(kind):
+    text = f"g ({kind}[2, 8] x) => ({kind}[2, 8] y) {{ y = Gemm<alpha = 0.3, beta = 1.7>(x, w, c) }}"
+    dtype = "float32" if kind == "float" else kind
+    graphs.write("g.onnx", text, w=graphs.normal(8, 8).astype(dtype), c=graphs.normal(8).astype(dtype))
+    built = TensorRTBuilder().build("g.onnx", verify=True)
+    assert built.verification.passed
+    assert [repair.name for repair in built.manifest.precision.repairs] == ["scaled-gemm"]
+
+
+def test_weights_only_is_not_promised(mgym):
+    assert "INT4 alone" in mgym("build", "m.onnx", "--int8", "--weights-only").stderr
+
+
+def test_a_version_compatible_engine_holds_the_parsers_plugins(mgym):
+    text = "g (float[1, 2, 8] x) => (float[1, 2, 8] y) { y = InstanceNormalization(x, s, s) }"
+    graphs.write("n.onnx", text, s=graphs.normal(2))
+    mgym("build", "n.onnx", "--version-compatible")
+    assert machine.config.plugins_to_serialize == [machine.plugin] == [VC_PLUGINS]
+    assert VC_PLUGINS in mgym("build", "n.onnx", "--version-compatible", "--exclude-lean-runtime").stderr
+    assert not machine.config.plugins_to_serialize
 
 
 @only_10
@@ -120,7 +174,11 @@ def test_dla(mgym, monkeypatch):
 )
 def test_a_weakly_typed_build_hands_over_the_cache(mgym, header, calibrator):
     Path("c.cache").write_text(f"{header}\nx: 3c010204\nactive: 3d000000\n")
-    mgym("build", "m.onnx", "--weakly-typed", "--int8", "--calib-table", "c.cache", "--keep-fp32", "Relu")
+    outcome = mgym("build", "m.onnx", "--weakly-typed", "--int8", "--calib-table", "c.cache", "--keep-fp32", "Relu")
+    unscaled = json.loads(Path("m.engine.json").read_text())["settings"]["tensors_without_scales"]
+    assert "logits" in unscaled
+    assert "active" not in unscaled
+    assert f"stay in float: {unscaled[0]}" in outcome.stderr
     config = machine.config
     assert {flag.name for flag in config.on} == {"INT8", "FP16", "TF32", "OBEY_PRECISION_CONSTRAINTS"}
     assert isinstance(config.int8_calibrator, getattr(tensorrt, calibrator))
@@ -157,6 +215,8 @@ def test_plugins_and_unknown_operators(mgym):
     subprocess.run(["cc", "-shared", "-xc", "-", "-o", "p.so"], input=b"void getCreators(void) {}", check=True)
     mgym("build", "m.onnx", "--plugin", "p.so")
     assert machine.plugin == str(Path("p.so").resolve())
+    Path("text.so").write_text("not a library")
+    assert "Cannot load the plugin" in mgym("build", "m.onnx", "--plugin", "text.so", code=2).stderr
     graphs.write("c.onnx", "g (float[2] x) => (float[2] y) { y = custom.Mystery(x) }")
     assert "'node_y' (Mystery)" in mgym("build", "c.onnx", code=4).stderr
     assert mgym("inspect", "c.onnx", "--json").json["unsupported"] == ["custom::Mystery"]

@@ -14,6 +14,9 @@ from tests.support.stand_in.runtime import DTYPES, MAGIC, Runtime
 
 # What a test may change of the machine, and what the last build was given.
 machine = types.SimpleNamespace(dla_cores=0, gpu="A", config=None, network=None, during_build=lambda: None)
+# Some of the operators that a DLA runs, and the library that a version-compatible InstanceNormalization needs.
+DLA_OPERATORS = ("Add", "Conv", "Gemm", "MatMul", "Relu")
+VC_PLUGINS = "/usr/lib/libnvinfer_vc_plugin.so"
 
 
 def make_module():
@@ -45,7 +48,11 @@ class IPluginRegistry:
 
 class Builder:
     def __init__(self, logger):
+        self.logger = machine.logger = logger
         self.num_DLA_cores = machine.dla_cores
+
+    def get_plugin_registry(self):
+        return Checked(IPluginRegistry())
 
     def create_builder_config(self):
         return Checked(IBuilderConfig())
@@ -54,13 +61,14 @@ class Builder:
         return Checked(INetworkDefinition(flags))
 
     def create_optimization_profile(self):
-        return Checked(IOptimizationProfile())
+        return Checked(IOptimizationProfile(self.logger))
 
     def build_serialized_network(self, network, config):
         machine.config = config
         machine.network = network
         config.progress_monitor.phase_start("Building engine", None, 1)
         machine.during_build()
+        self._warn_of_missing_scales(network, config)
         if not config.progress_monitor.step_complete("Building engine", 0):
             return None
         config.progress_monitor.phase_finish("Building engine")
@@ -70,12 +78,20 @@ class Builder:
         header["name"] = network.name
         return MAGIC + json.dumps(header).encode() + b"\n" + network.model.SerializeToString()
 
+    def _warn_of_missing_scales(self, network, config):
+        if config.int8_calibrator:
+            cache = config.int8_calibrator.read_calibration_cache().decode()
+            for name in (node.output[0] for node in network.model.graph.node if f"\n{node.output[0]}: " not in cache):
+                message = f"Missing scale and zero-point for tensor {name}, expect fall back to non-int8 implementation"
+                self.logger.log(real.ILogger.WARNING, message)
+
 
 class IBuilderConfig:
     builder_optimization_level = 3
     max_aux_streams = -1
     DLA_core = -1
     cache = int8_calibrator = calibration_profile = None
+    plugins_to_serialize = ()
 
     def __init__(self):
         self.on = {real.BuilderFlag.TF32}
@@ -95,6 +111,9 @@ class IBuilderConfig:
         self.get_memory_pool_limit = self.limits.get
         self.set_preview_feature = self.previews.__setitem__
         self.get_preview_feature = self.previews.__getitem__
+
+    def can_run_on_DLA(self, layer):
+        return layer.operator in DLA_OPERATORS
 
     def get_tactic_sources(self):
         return self.tactics
@@ -134,13 +153,20 @@ class ITimingCache:
 
 
 class IOptimizationProfile:
-    def __init__(self):
+    largest_size = 2**31 - 1
+
+    def __init__(self, logger):
+        self.logger = logger
         self.bounds = {}
 
     def set_shape(self, name, *bounds):
+        if not all(0 <= size <= self.largest_size for shape in bounds for size in shape):
+            self.logger.log(real.ILogger.ERROR, "Parameter check failed")
+            raise RuntimeError("Shape provided for min is inconsistent with other shapes.")
         self.bounds[name] = bounds
 
-    set_shape_input = set_shape
+    def set_shape_input(self, name, *bounds):
+        self.bounds[name] = bounds
 
 
 class INetworkDefinition:
@@ -169,8 +195,10 @@ class ILayer:
     precision = None
     output_type = None
 
-    def __init__(self, name, output):
-        self.name = name
+    def __init__(self, node, output):
+        self.name = node.name
+        self.operator = node.op_type
+        self.type = real.LayerType.CONSTANT if node.op_type == "Constant" else real.LayerType.IDENTITY
         self.get_output = lambda index: Checked(ITensor(output))
 
     def set_output_type(self, index, dtype):
@@ -189,12 +217,22 @@ class OnnxParser:
         network = self.network
         network.model = onnx.load(path)
         network.signature = read_signature(load_model(path).model)
-        network.layers = [ILayer(node.name, network.signature.outputs[0]) for node in network.model.graph.node]
+        network.layers = [ILayer(node, network.signature.outputs[0]) for node in network.model.graph.node]
         network.num_inputs = len(network.signature.inputs)
         network.num_layers = len(network.layers)
-        self.errors = [ParserError(node) for node in network.model.graph.node if node.domain]
+        self.errors = [ParserError(node) for node in network.model.graph.node if node.domain or self._mixes_types(node)]
         self.num_errors = len(self.errors)
         return not self.errors
+
+    def _mixes_types(self, node):
+        """TensorRT 10 makes a Gemm's alpha and beta fp32 constants, which must then match its weights."""
+        if node.op_type != "Gemm" or not self.network.is_strong or not real.__version__.startswith("10"):
+            return False
+        narrow = {each.name for each in self.network.model.graph.initializer if each.data_type != each.FLOAT}
+        return node.input[1] in narrow and any(each.f != 1 for each in node.attribute if each.name in ("alpha", "beta"))
+
+    def get_used_vc_plugin_libraries(self):
+        return [VC_PLUGINS] if any(layer.operator == "InstanceNormalization" for layer in self.network.layers) else []
 
     def get_error(self, index):
         return Checked(self.errors[index])

@@ -68,6 +68,27 @@ def test_tensors_that_do_not_fit_are_refused(mlp_engine):
             mlp_engine.run_on_device(inputs, outputs)
 
 
+def test_a_tensor_that_is_not_aligned_is_refused(mlp_engine):
+    x = on_device(mlp_engine, normal(5, 64))
+    x.shape, x.address = (4, 64), x.address + 16
+    with pytest.raises(InputError, match="'x' is not aligned to 256 bytes"):
+        mlp_engine.run_on_device({"x": x})
+
+
+def test_tensors_are_borrowed_with_the_engines_gpu_current(mlp_engine, monkeypatch):
+    share = DeviceTensor.__dlpack__
+    current = []
+
+    def noting_the_context(tensor, **options):
+        current.append(int(cuda.checked(cuda.driver().cuCtxGetCurrent())))
+        return share(tensor, **options)
+
+    monkeypatch.setattr(DeviceTensor, "__dlpack__", noting_the_context)
+    x, into = on_device(mlp_engine, normal(4, 64)), on_device(mlp_engine, normal(4, 10))
+    mlp_engine.run_on_device({"x": x}, {"logits": into})
+    assert current == [int(mlp_engine._device._context)] * 2
+
+
 @pytest.fixture
 def torch():
     module = pytest.importorskip("torch")
@@ -104,6 +125,7 @@ def test_pytorch_tensors_that_do_not_fit_are_refused(mlp_engine, torch):
     for tensor, outputs, message in [
         (x.half(), None, "float16 on the GPU"),
         (x.T.contiguous().T, None, "not contiguous"),
+        (torch.zeros(257, device="cuda")[1:].view(4, 64), None, "not aligned"),
         (x[:, :63].contiguous(), None, "The model takes"),
         (x, {"logits": into[:3]}, "must be float32 4x10"),
         (x, {"logits": into.cpu()}, "not on GPU"),
