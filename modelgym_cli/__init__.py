@@ -40,10 +40,12 @@ if TYPE_CHECKING:
     from modelgym_cli.api.package import PackageResult, package
     from modelgym_cli.api.pipeline.pipeline import Pipeline
     from modelgym_cli.api.run.run import RunResult, run
+    from modelgym_cli.api.selftest.run import self_test
     from modelgym_cli.api.verify.results import Location, StageResult, VerifyResult
     from modelgym_cli.api.verify.run import verify
     from modelgym_cli.formats.manifest import Manifest
     from modelgym_cli.formats.rewrite_report import PrecisionReport
+    from modelgym_cli.formats.self_test import SelfTestReport, SelfTestRow, read_self_test
     from modelgym_cli.formats.tables.reading import read_table
     from modelgym_cli.formats.tables.table import Table
     from modelgym_cli.metrics.results import OutputResult
@@ -80,6 +82,8 @@ _LAZY = {
     "PrecisionReport": "formats.rewrite_report",
     "RunResult": "api.run.run",
     "Runner": "tensors.runner",
+    "SelfTestReport": "formats.self_test",
+    "SelfTestRow": "formats.self_test",
     "StageResult": "api.verify.results",
     "Table": "formats.tables.table",
     "TableInfo": "api.inspect.tables",
@@ -95,8 +99,10 @@ _LAZY = {
     "inspect_file": "api.inspect.run",
     "package": "api.package",
     "read_benchmark": "api.bench.results",
+    "read_self_test": "formats.self_test",
     "read_table": "formats.tables.reading",
     "run": "api.run.run",
+    "self_test": "api.selftest.run",
     "tune": "tuning.run",
     "verify": "api.verify.run",
 }
@@ -139,6 +145,8 @@ __all__ = [
     "Reporter",
     "RunResult",
     "Runner",
+    "SelfTestReport",
+    "SelfTestRow",
     "ShapeProfile",
     "ShapeSettings",
     "StageResult",
@@ -159,9 +167,11 @@ __all__ = [
     "inspect_file",
     "package",
     "read_benchmark",
+    "read_self_test",
     "read_table",
     "reporting_to",
     "run",
+    "self_test",
     "tune",
     "verify",
 ]

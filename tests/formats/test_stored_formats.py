@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from modelgym_cli import InputError, read_benchmark, read_table
+from modelgym_cli import InputError, read_benchmark, read_self_test, read_table
 from modelgym_cli.formats.manifest import processor_folder, read_manifest
 from tests.support import FIXTURES
 
@@ -78,6 +78,15 @@ def test_benchmark_1():
     Path("new.json").write_text(json.dumps({"format_version": 1000}))
     with pytest.raises(InputError, match="Upgrade"):
         read_benchmark("new.json")
+
+
+def test_self_test_1():
+    assert_holds(read_self_test(FIXTURES / "self_test_v1.json").to_json(), stored("self_test_v1.json"))
+    Path("new.json").write_text(json.dumps({"format_version": 1000}))
+    with pytest.raises(InputError, match="Upgrade"):
+        read_self_test("new.json")
+    with pytest.raises(InputError, match="not a self-test report"):
+        read_self_test(FIXTURES / "benchmark_v1.json")
 
 
 def test_calibration_cache_1():

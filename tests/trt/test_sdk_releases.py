@@ -56,6 +56,8 @@ OF_THE_COMMANDS = [
     "tests/api/evaluate/test_gate.py::test_an_engine_passes_in_fp16_and_fails_with_a_bad_table",
     "tests/api/evaluate/test_gate.py::test_the_source_is_cut_where_the_engine_is",
     "tests/api/pipeline/test_decoders.py",
+    "tests/api/selftest/test_run.py::test_a_planted_fault_in_a_real_engine_fails",
+    "tests/api/selftest/test_run.py::test_the_same_engine_without_the_fault_passes_and_is_timed",
     "tests/tuning/test_tune.py",
     "tests/tuning/test_packed.py",
     "tests/api/test_engine_io.py::test_tune_keeps_the_flags",

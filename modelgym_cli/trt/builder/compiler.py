@@ -28,7 +28,7 @@ from modelgym_cli.trt.sdk import Sdk
 
 _log = logging.getLogger(__name__)
 
-_MIN_COMPUTE_CAPABILITY = {"bf16": 80, "fp8": 89}
+MIN_COMPUTE_CAPABILITY = {"bf16": 80, "fp8": 89}
 
 
 class Compiler:
@@ -98,7 +98,7 @@ class Compiler:
 
         RTX would build FP8 for any target without a warning, and the engine would then fail where it is used.
         """
-        needed = _MIN_COMPUTE_CAPABILITY.get(precision, 0)
+        needed = MIN_COMPUTE_CAPABILITY.get(precision, 0)
         targets = [int(number) for number in self._configuration.effective["compute_capability"]]
         if not targets and self.gpu:
             targets = [self.gpu.compute_capability]
