@@ -119,6 +119,10 @@ class Device:
             with self.current():
                 self._api.cuMemFree(address)
 
+    def copy(self, target: int, source: int, size: int) -> None:
+        """Queue a copy of `size` bytes within the device's memory."""
+        checked(self._api.cuMemcpyDtoDAsync(target, source, size, self._stream))
+
     def used_memory(self) -> int:
         """Return the bytes that all processes together use on this GPU."""
         with self.current():

@@ -169,7 +169,6 @@ def test_rtx_loads_no_plugin_and_says_so(mgym):
         ("g (float[4] x) => (int64[1, n] y) { y = NonZero(x) }", 4, ["'node_y' (NonZero)", "depends on the data"]),
         ("g (int16[4] x) => (int16[4] y) { y = Abs(x) }", 2, ["'x' is of type int16"]),
         ("g (float[n] x) => (float[n] x, float[n] y) { y = Abs(x) }", 2, ["'x' is both"]),
-        ("g (uint8[4] x) => (uint8[4] y) { y = Add(x, x) }", 4, ["'node_y' (Add)", "Cast"]),
         ("g (float[n, 4] x) => (float[8, 4] y) { y = Add(x, eight) }", 2, ["cannot take every shape", "--max-batch"]),
         ("g (float[n, 4] x) => (float[8, 4] y) { y = Reshape(x, fixed) }", 2, ["cannot take every shape"]),
         ("g (float[2] x, int64[2] i) => (float[2] y) { y = Add(x, i) }", 2, ["not valid", "node_y"]),

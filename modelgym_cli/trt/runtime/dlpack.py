@@ -3,6 +3,8 @@
 import ctypes
 import math
 import weakref
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -62,6 +64,16 @@ class Borrowed:
     capsule: object
     """The DLPack capsule, which keeps the memory alive."""
 
+    @property
+    def is_aligned(self) -> bool:
+        """Whether TensorRT may use it where it lies. A slice of another tensor often starts too late."""
+        return self.address % _ALIGNMENT == 0
+
+    @property
+    def nbytes(self) -> int:
+        """Its size in bytes."""
+        return math.prod(self.shape) * np.dtype(self.dtype).itemsize
+
 
 def is_on_gpu(tensor: object) -> bool:
     """Return whether this is a DLPack tensor in CUDA memory."""
@@ -84,18 +96,30 @@ def borrow(name: str, tensor: Any, device: Device) -> Borrowed:
     shape = tuple(header.shape[: header.ndim])
     if not _is_contiguous(header, shape):
         raise InputError(f"'{name}' is not contiguous.", "Make it so first, as with tensor.contiguous().")
-    address = (header.data or 0) + header.byte_offset
-    if address % _ALIGNMENT and 0 not in shape:
-        raise InputError(
-            f"'{name}' is not aligned to {_ALIGNMENT} bytes, as TensorRT requires.",
-            "It may be a slice of another tensor. Pass one of its own, as from tensor.clone().",
-        )
     return Borrowed(
-        address=address,
+        address=(header.data or 0) + header.byte_offset,
         shape=shape,
         dtype=_DTYPES.get((header.code, header.bits), "of an unknown type"),
         capsule=capsule,
     )
+
+
+@contextmanager
+def aligned_addresses(
+    tensors: Mapping[str, Borrowed], inputs: Collection[str], device: Device
+) -> Iterator[dict[str, int]]:
+    """Give TensorRT an address for each tensor. One that is not aligned gets a copy, which an output is read from."""
+    # An empty tensor may have no address, and TensorRT wants one, so it is left to the context's own buffer.
+    tensors = {name: tensor for name, tensor in tensors.items() if tensor.nbytes}
+    copies = {
+        name: DeviceTensor(device, each.shape, each.dtype) for name, each in tensors.items() if not each.is_aligned
+    }
+    for name in copies.keys() & inputs:
+        device.copy(copies[name].address, tensors[name].address, tensors[name].nbytes)
+    yield {name: copies.get(name, tensor).address for name, tensor in tensors.items()}
+    for name in copies.keys() - inputs:
+        device.copy(tensors[name].address, copies[name].address, tensors[name].nbytes)
+        device.synchronize()
 
 
 def _is_contiguous(header: _Header, shape: Shape) -> bool:

@@ -32,7 +32,7 @@ from modelgym_cli.trt.log import sdk_logger, transcript
 from modelgym_cli.trt.plugins import load_plugins
 from modelgym_cli.trt.runtime.context import Context
 from modelgym_cli.trt.runtime.context_pool import ContextPool
-from modelgym_cli.trt.runtime.dlpack import Borrowed, DeviceTensor, borrow, is_on_gpu
+from modelgym_cli.trt.runtime.dlpack import Borrowed, DeviceTensor, aligned_addresses, borrow, is_on_gpu
 from modelgym_cli.trt.runtime.fp16_io import Fp16Io
 from modelgym_cli.trt.runtime.kernel_cache import cache_folder
 from modelgym_cli.trt.runtime.packed import PackedPipeline
@@ -235,7 +235,7 @@ class Engine:
         CUDA graph.
 
         Args:
-            inputs: A NumPy array, or a contiguous DLPack tensor that is aligned to 256 bytes, for each input, by name.
+            inputs: A contiguous DLPack tensor or a NumPy array for each input, by name.
             outputs: GPU tensors to write into, by name. The other outputs are allocated.
         """
         if self.packing:
@@ -253,17 +253,17 @@ class Engine:
             feed = self._conform({**inputs, **_placeholders(borrowed, self.inputs)})
             for name, tensor in results.items():
                 borrowed[name] = borrow(name, tensor, self._device)
-            # An empty tensor may have no address, and TensorRT wants one, so it gets the context's own buffer.
-            addresses = {name: tensor.address for name, tensor in borrowed.items() if 0 not in tensor.shape}
             context = self._context_for(feed)
             shapes = context.device_output_shapes()
+            addresses = {}
             for spec in self.outputs:
                 if spec.name in results:
                     _check_output_tensor(borrowed[spec.name], spec, shapes.get(spec.name))
                 elif spec.name in shapes:
                     results[spec.name] = DeviceTensor(self._device, shapes[spec.name], spec.dtype)
                     addresses[spec.name] = results[spec.name].address
-            return context.run(feed, borrowed=addresses) | results
+            with aligned_addresses(borrowed, feed.keys(), self._device) as lent:
+                return context.run(feed, borrowed=addresses | lent) | results
 
     def gpu_times(self, inputs: Mapping[str, Any], runs: int = 100, *, pad: bool = True) -> list[float]:
         """Return the GPU milliseconds of each run, without the copies to and from the host.

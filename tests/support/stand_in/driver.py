@@ -92,6 +92,9 @@ class Driver:
 
     _cuMemAllocHost, _cuMemFreeHost, _cuMemcpyDtoHAsync = _cuMemAlloc, _cuMemFree, _cuMemcpyHtoDAsync
 
+    def _cuMemcpyDtoDAsync(self, target, source, size, stream):
+        enqueue(lambda: ctypes.memmove(target, source, size))
+
     def _cuMemsetD8Async(self, address, byte, size, stream):
         enqueue(lambda: ctypes.memset(self._memory[address], byte, size))
 

@@ -1,5 +1,6 @@
 """Running an engine on tensors that are already on the GPU."""
 
+import copy
 import math
 
 import numpy as np
@@ -68,11 +69,15 @@ def test_tensors_that_do_not_fit_are_refused(mlp_engine):
             mlp_engine.run_on_device(inputs, outputs)
 
 
-def test_a_tensor_that_is_not_aligned_is_refused(mlp_engine):
-    x = on_device(mlp_engine, normal(5, 64))
-    x.shape, x.address = (4, 64), x.address + 16
-    with pytest.raises(InputError, match="'x' is not aligned to 256 bytes"):
-        mlp_engine.run_on_device({"x": x})
+def test_tensors_that_are_not_aligned_are_copied(mlp_engine):
+    values = normal(5, 64)
+    x, whole = on_device(mlp_engine, values), on_device(mlp_engine, np.zeros((5, 10), np.float32))
+    into = copy.copy(whole)
+    x.shape, x.address = (4, 64), x.address + 4
+    into.shape, into.address = (4, 10), into.address + 40
+    mlp_engine.run_on_device({"x": x}, {"logits": into})
+    expected = mlp_engine.run({"x": values.ravel()[1:257].reshape(4, 64)})["logits"]
+    np.testing.assert_array_equal(on_host(mlp_engine, whole), [np.zeros(10), *expected])
 
 
 def test_tensors_are_borrowed_with_the_engines_gpu_current(mlp_engine, monkeypatch):
@@ -125,7 +130,6 @@ def test_pytorch_tensors_that_do_not_fit_are_refused(mlp_engine, torch):
     for tensor, outputs, message in [
         (x.half(), None, "float16 on the GPU"),
         (x.T.contiguous().T, None, "not contiguous"),
-        (torch.zeros(257, device="cuda")[1:].view(4, 64), None, "not aligned"),
         (x[:, :63].contiguous(), None, "The model takes"),
         (x, {"logits": into[:3]}, "must be float32 4x10"),
         (x, {"logits": into.cpu()}, "not on GPU"),
