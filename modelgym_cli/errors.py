@@ -2,10 +2,17 @@
 
 import difflib
 import importlib
+import json
+import shlex
+import sys
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from types import ModuleType
+from urllib.parse import unquote, urlsplit
 
+_DISTRIBUTION = "modelgym-cli"
+_ROOT = Path(__file__).resolve().parents[1]
 _NAMES_SHOWN = 12
 _NODES_SHOWN = 3
 
@@ -93,8 +100,30 @@ def nodes_text(nodes: Sequence[str]) -> str:
 
 
 def install_command(extra: str) -> str:
-    """Return the command that installs mgym from its checkout, with this extra if one is named."""
-    return f"pip install '.[{extra}]'" if extra else "pip install ."
+    """Return the command that installs mgym from where this copy came, with this extra if one is named.
+
+    mgym is not on PyPI, so its name alone would find nothing there, or a stranger's package.
+    """
+    extras = f"[{extra}]" if extra else ""
+    if (_ROOT / "pyproject.toml").exists() and (_ROOT / "docs" / "installing.md").exists():
+        return shlex.join(["pip", "install", "-e", f"{_ROOT}{extras}"])
+    if url := _origin():
+        return shlex.join(["pip", "install", f"{_DISTRIBUTION}{extras} @ {url}"])
+    # This interpreter's pip finds the name installed, and fetches only what the extra adds.
+    return shlex.join([sys.executable, "-m", "pip", "install", f"{_DISTRIBUTION}{extras}"])
+
+
+def _origin() -> str | None:
+    """Return the URL of the folder, wheel or commit that the installer recorded, unless that file is gone."""
+    for record in _ROOT.glob("modelgym_cli-*.dist-info/direct_url.json"):
+        origin = json.loads(record.read_text("utf-8"))
+        url: str = origin["url"]
+        if url.startswith("file:") and not Path(unquote(urlsplit(url).path)).exists():
+            return None
+        if vcs := origin.get("vcs_info"):
+            url = f"{vcs['vcs']}+{url}@{vcs['commit_id']}"
+        return f"{url}#subdirectory={origin['subdirectory']}" if "subdirectory" in origin else url
+    return None
 
 
 def require(module: str, extra: str, purpose: str) -> ModuleType:
@@ -104,7 +133,7 @@ def require(module: str, extra: str, purpose: str) -> ModuleType:
     except ImportError as error:
         raise MissingDependencyError(
             f"{purpose} needs {module}, which could not be imported ({first_line(error)}).",
-            f"Install the '{extra}' extra. In mgym's checkout: {install_command(extra)}",
+            f"Install the '{extra}' extra: {install_command(extra)}",
         ) from error
 
 

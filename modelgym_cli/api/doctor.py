@@ -8,7 +8,8 @@ from typing import Any, TypeVar
 
 from modelgym_cli.errors import UnavailableError, install_command
 from modelgym_cli.trt.cuda import Gpu, describe_gpu
-from modelgym_cli.trt.sdk import Sdk, load_sdk
+from modelgym_cli.trt.host import Host, read_host
+from modelgym_cli.trt.sdk import Sdk, load_sdk, sdk_choice
 from modelgym_cli.version import __version__
 
 T = TypeVar("T")
@@ -17,6 +18,8 @@ _CORE_PACKAGES = ("numpy", "onnx", "onnx-ir", "onnxscript", "onnxruntime")
 _EXPORT_PACKAGES = ("torch", "transformers")
 _DATA_PACKAGES = ("tokenizers", "pillow", "soundfile", "soxr")
 _PACKAGES = (*_CORE_PACKAGES, *_EXPORT_PACKAGES, *_DATA_PACKAGES, "cuda-bindings")
+# PyPI's PyTorch is built for CUDA 13, and would bring cuda-bindings 13 with it.
+_TORCH_FOR_CUDA_12 = "--extra-index-url https://download.pytorch.org/whl/cpu"
 
 
 @dataclass(frozen=True)
@@ -45,6 +48,12 @@ class Diagnosis:
     """The GPU, if there is a usable one."""
     abilities: tuple[Ability, ...]
     """What the machine can and cannot do."""
+    cuda_driver: str | None = None
+    """The newest CUDA version that the driver supports, such as '12.8', if there is a driver."""
+    is_jetson: bool = False
+    """Whether the machine is a Jetson."""
+    install: str | None = None
+    """The shell command that installs what engines need here. It is None if pip has nothing to add."""
 
     def to_json(self) -> dict[str, Any]:
         """Return what `--json` prints."""
@@ -63,18 +72,35 @@ def diagnose(*, sdk: str | None = None, device: int = 0) -> Diagnosis:
         versions[package] = _installed_version(package)
     gpu = _found_or_error(lambda: describe_gpu(device))
     loaded = _found_or_error(lambda: load_sdk(sdk))
+    host = read_host()
+    name = loaded.name if isinstance(loaded, Sdk) else sdk_choice(sdk)
+    if name == "auto":
+        name = host.likely_sdk()
+    too_new = host.sdk_mismatch(name)
+    cannot_time = host.bindings_mismatch(name)
+    if isinstance(loaded, Sdk) and isinstance(gpu, Gpu) and not loaded.supports(gpu):
+        name = "tensorrt"
+    is_complete = isinstance(loaded, Sdk) and loaded.name == name and versions["cuda-bindings"]
     return Diagnosis(
         versions=versions,
         sdk=loaded.to_json() if isinstance(loaded, Sdk) else None,
         gpu=gpu if isinstance(gpu, Gpu) else None,
         abilities=(
-            _from_packages("export", _EXPORT_PACKAGES, "export", versions),
-            _from_packages("read text and images", _DATA_PACKAGES, "data", versions),
-            _from_packages("check graphs", ("onnxruntime",), "", versions),
-            _building(loaded, gpu),
-            _running(loaded, gpu),
+            _from_packages("export", _EXPORT_PACKAGES, _export_command(host), versions),
+            _from_packages("read text and images", _DATA_PACKAGES, install_command("data"), versions),
+            _from_packages("check graphs", ("onnxruntime",), install_command(""), versions),
+            _building(loaded, too_new or gpu),
+            _running(loaded, too_new or gpu, cannot_time),
         ),
+        cuda_driver=host.cuda_text or (gpu.cuda_driver if isinstance(gpu, Gpu) else None),
+        is_jetson=host.is_jetson,
+        install=None if is_complete and not (too_new or cannot_time) else host.install_command(name),
     )
+
+
+def _export_command(host: Host) -> str:
+    command = install_command("export")
+    return f"{command} {_TORCH_FOR_CUDA_12}" if host.cuda and host.cuda[0] < 13 else command
 
 
 def _found_or_error(find: Callable[[], T]) -> T | UnavailableError:
@@ -94,10 +120,10 @@ def _installed_version(package: str) -> str | None:
     return None
 
 
-def _from_packages(name: str, needed: tuple[str, ...], extra: str, versions: Mapping[str, str | None]) -> Ability:
-    """Return an ability that needs only these packages, which `extra` installs."""
+def _from_packages(name: str, needed: tuple[str, ...], command: str, versions: Mapping[str, str | None]) -> Ability:
+    """Return an ability that needs only these packages, which `command` installs."""
     if missing := [package for package in needed if not versions[package]]:
-        return Ability(name, False, f"Not installed: {', '.join(missing)}.", install_command(extra))
+        return Ability(name, False, f"Not installed: {', '.join(missing)}.", command)
     *others, last = needed
     packages = f"{', '.join(others)} and {last}" if others else last
     return Ability(name, True, f"with {packages}")
@@ -112,13 +138,13 @@ def _building(sdk: Sdk | UnavailableError, gpu: Gpu | UnavailableError) -> Abili
     return Ability(name, True, f"with {sdk}")
 
 
-def _running(sdk: Sdk | UnavailableError, gpu: Gpu | UnavailableError) -> Ability:
+def _running(sdk: Sdk | UnavailableError, gpu: Gpu | UnavailableError, cannot_time: UnavailableError | None) -> Ability:
     name = "run engines"
     if isinstance(sdk, UnavailableError):
         return _unavailable(name, sdk)
     if isinstance(gpu, UnavailableError):
         return _unavailable(name, gpu)
-    return Ability(name, True, f"on the {gpu}", sdk.gpu_caveat(gpu) or "")
+    return Ability(name, True, f"on the {gpu}", sdk.gpu_caveat(gpu) or str(cannot_time or ""))
 
 
 def _unavailable(name: str, reason: UnavailableError) -> Ability:

@@ -53,6 +53,10 @@ def _render(diagnosis: "Diagnosis") -> Iterator[RenderableType]:
         rows.append((ability.name, answer, views.lines(filter(None, (ability.detail, ability.hint)))))
     yield ""
     yield views.table(("This machine can", "", ""), rows)
+    if diagnosis.install:
+        # Outside the table, the command stays on one line and can be copied.
+        yield "\nFor engines on this machine, run:"
+        yield diagnosis.install
 
 
 def _machine_facts(diagnosis: "Diagnosis") -> Iterator[tuple[str, str]]:
@@ -64,10 +68,11 @@ def _machine_facts(diagnosis: "Diagnosis") -> Iterator[tuple[str, str]]:
         yield "TensorRT", "not installed"
     if gpu := diagnosis.gpu:
         yield "GPU", f"{gpu}, {views.size_text(gpu.memory_bytes)}"
-        yield "Driver", f"CUDA {gpu.cuda_driver}"
     else:
-        yield "GPU", "none"
-        yield "Driver", "none"
+        yield "GPU", "none" if diagnosis.versions["cuda-bindings"] else "unknown without cuda-bindings"
+    yield "Driver", f"CUDA {diagnosis.cuda_driver}" if diagnosis.cuda_driver else "none"
+    if diagnosis.is_jetson:
+        yield "Platform", "Jetson"
 
 
 def _self_test(output: Path | None, target: TargetOptions, terminal: TerminalOptions) -> None:

@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import importlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
@@ -10,7 +11,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from modelgym_cli.errors import InputError, MgymError, ToolError, UnavailableError, require
+from modelgym_cli.errors import InputError, MgymError, MissingDependencyError, ToolError, UnavailableError, first_line
+from modelgym_cli.trt.host import read_host
 
 
 @dataclass(frozen=True)
@@ -34,10 +36,22 @@ class Gpu:
         return asdict(self)
 
 
+def load_bindings() -> Any:
+    """Import CUDA's driver API, or raise an error with the command that installs it on this machine."""
+    try:
+        return importlib.import_module("cuda.bindings.driver")
+    except ImportError as error:
+        host = read_host()
+        raise MissingDependencyError(
+            f"Using the GPU needs cuda-bindings, which could not be imported ({first_line(error)}).",
+            host.install_hint(host.likely_sdk()),
+        ) from error
+
+
 @functools.cache
 def driver() -> Any:
     """Return CUDA's driver API, initialized."""
-    api = require("cuda.bindings.driver", "rtx", "Using the GPU")
+    api = load_bindings()
     try:
         (status,) = api.cuInit(0)
     except (RuntimeError, OSError):

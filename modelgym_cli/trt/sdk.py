@@ -13,14 +13,13 @@ from modelgym_cli.errors import (
     UnavailableError,
     choices_hint,
     first_line,
-    install_command,
 )
 from modelgym_cli.formats.rewrite_report import SdkCapabilities
 from modelgym_cli.trt.cuda import Gpu, find_gpu
+from modelgym_cli.trt.host import read_host
 
 SDK_MODULES = {"tensorrt": "tensorrt", "rtx": "tensorrt_rtx"}
 _TITLES = {"tensorrt": "TensorRT", "rtx": "TensorRT-RTX"}
-_SUITS = {"tensorrt": "any NVIDIA GPU", "rtx": "RTX GPUs, or building with no GPU"}
 _OLDEST = {"tensorrt": (10, 3), "rtx": (1, 4)}
 # The compute capabilities in NVIDIA's support matrix for RTX.
 _RTX_GPUS = frozenset({75, 80, 86, 89, 120, 121})
@@ -229,7 +228,7 @@ class Sdk:
         if self.supports(gpu):
             return None
         outcome = "refuses" if self.release >= (1, 7) else "is not supported by NVIDIA on"
-        return f"{self} {outcome} the {gpu}. Use the full SDK there: {install_command('tensorrt')}"
+        return f"{self} {outcome} the {gpu}. Use the full SDK there: {read_host().install_hint('tensorrt')}"
 
     def quantization_caveat(self, gpu: Gpu | None) -> str | None:
         """Return a warning for a quantized build, if the GPU is unsupported or unknown."""
@@ -278,8 +277,9 @@ def load_sdk(choice: str | None = None, *, prefer: str | None = None) -> Sdk:
 
 
 def _not_installed(candidates: list[str]) -> MissingDependencyError:
-    commands = " or ".join(f"{install_command(name)} ({_SUITS[name]})" for name in candidates)
-    return MissingDependencyError(f"{_TITLES[candidates[0]]} is not installed.", f"In mgym's checkout: {commands}")
+    host = read_host()
+    name = candidates[0] if len(candidates) == 1 else host.likely_sdk()
+    return MissingDependencyError(f"{_TITLES[candidates[0]]} is not installed.", host.install_hint(name))
 
 
 def _import_sdk(name: str) -> Sdk:
@@ -289,9 +289,9 @@ def _import_sdk(name: str) -> Sdk:
     except (ImportError, OSError, AttributeError) as error:
         raise MissingDependencyError(
             f"{_TITLES[name]} is installed but does not load: {first_line(error)}",
-            f"Install it again. In mgym's checkout: {install_command(name)}",
+            f"Install it again: {read_host().install_hint(name)}",
         ) from error
     if sdk.release < _OLDEST[name]:
         oldest = ".".join(map(str, _OLDEST[name]))
-        raise UnavailableError(f"{sdk} is too old.", f"mgym needs {oldest} or later: {install_command(name)} -U")
+        raise UnavailableError(f"{sdk} is too old. mgym needs {oldest} or later.", read_host().upgrade_hint(name))
     return sdk

@@ -13,6 +13,7 @@ import onnx
 import pytest
 
 from modelgym_cli import TensorRTBuilder
+from modelgym_cli.errors import install_command
 from modelgym_cli.progress import Reporter, reporting_to
 from tests.support import graphs
 
@@ -38,15 +39,15 @@ def test_everything_but_export_works_without_torch():
         assert result.returncode == 0, result.stderr
     result = run_without(["torch", "transformers"], "export", "bert-base-uncased")
     assert result.returncode == 3, result.stderr
-    assert "pip install '.[export]'" in result.stderr
+    assert install_command("export") in result.stderr
 
 
 def test_without_tensorrt_build_raises_an_import_error(monkeypatch, mgym):
     for module in ("tensorrt", "tensorrt_rtx"):
         monkeypatch.setitem(sys.modules, module, None)
-    with pytest.raises(ImportError, match=r"pip install '\.\[tensorrt\]'"):
+    with pytest.raises(ImportError, match=r"pip install .*\[(tensorrt|rtx)"):
         TensorRTBuilder().build(graphs.mlp("m.onnx"))
-    assert "pip install '.[tensorrt]'" in mgym("build", "m.onnx", "--json", code=3).json["error"]["hint"]
+    assert "[tensorrt" in mgym("build", "m.onnx", "--sdk", "tensorrt", "--json", code=3).json["error"]["hint"]
     assert mgym("inspect", "m.onnx", "--json").json["unsupported"] is None
     abilities = {each["name"]: each["available"] for each in mgym("doctor", "--json").json["abilities"]}
     assert abilities["check graphs"] is True

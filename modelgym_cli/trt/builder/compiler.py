@@ -21,7 +21,7 @@ from modelgym_cli.trt.builder.fallbacks import Fallbacks, layers_on_gpu, tensors
 from modelgym_cli.trt.builder.monitor import build_monitor
 from modelgym_cli.trt.builder.timing_cache import TimingCache
 from modelgym_cli.trt.builder.weak_typing import WeakTyping, apply_weak_typing, cache_calibrator
-from modelgym_cli.trt.cuda import Device, Gpu, find_gpu
+from modelgym_cli.trt.cuda import Device, Gpu, find_gpu, load_bindings
 from modelgym_cli.trt.log import Transcript, sdk_logger, transcript
 from modelgym_cli.trt.plugins import load_plugins
 from modelgym_cli.trt.sdk import Sdk
@@ -239,6 +239,8 @@ def _gpu_to_build_on(sdk: Sdk, device: int) -> Gpu | None:
     """Return the GPU, or None if there is none and the build can do without."""
     if gpu := find_gpu(device):
         return gpu
+    if device or not sdk.builds_without_gpu:
+        load_bindings()  # Without them no GPU is found, though there may be one.
     hint = f"Build on the GPU machine. TensorRT-RTX builds with no GPU and no --device: {install_command('rtx')}"
     if device:
         raise UnavailableError(f"--device {device} names a GPU, and there is none.", hint)
