@@ -1,12 +1,12 @@
 """Applies repair rules to a file, and compares the result with it."""
 
-import numpy as np
 
 from modelgym_cli.cpu.model import CpuModel
 from modelgym_cli.graph.editing import op_of
 from modelgym_cli.graph.repair.normalize import normalize
 from modelgym_cli.graph.repair.registry import RULES, repair
 from modelgym_cli.graph.source import Source
+from tests.support.arrays import assert_close
 from tests.support.graphs import run_exact
 
 
@@ -24,7 +24,7 @@ def assert_repaired(path, rule, gone, atol=1e-5, **feed):
     assert gone not in {op_of(node) for node in model.graph.all_nodes()}
     actual = CpuModel.exact(model).run(feed)
     for name, expected in run_exact(path, **feed).items():
-        np.testing.assert_allclose(actual[name], expected, atol=atol, rtol=1e-5, err_msg=name, strict=True)
+        assert_close(actual[name], expected, atol=atol, rtol=1e-5, err_msg=name)
     return model
 
 

@@ -3,6 +3,7 @@ import pytest
 
 from modelgym_cli.cpu.model import CpuModel
 from modelgym_cli.graph.repair.opset import OpsetError, convert_opset
+from tests.support.arrays import assert_close
 from tests.support.graphs import error_of, f32, i64, normal, write
 from tests.support.precision import (
     node,
@@ -56,8 +57,8 @@ def test_a_scan_of_opset_8_over_one_sequence_keeps_its_results():
     start, x = normal(1, 2), normal(1, 3, 2)
     results = CpuModel.exact(normalized(write("m.onnx", text, opset=8))).run({"start": start, "x": x})
     sums = start[:, None] + np.cumsum(x[:, ::-1], axis=1)
-    np.testing.assert_allclose(results["y"], sums[:, -1], atol=1e-6, strict=True)
-    np.testing.assert_allclose(results["z"], -sums, atol=1e-6, strict=True)
+    assert_close(results["y"], sums[:, -1], atol=1e-6)
+    assert_close(results["z"], -sums, atol=1e-6)
 
 
 def test_a_scan_of_opset_8_is_refused_and_does_not_lose_its_batch_axis():

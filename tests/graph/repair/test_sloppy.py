@@ -6,6 +6,7 @@ from modelgym_cli.cpu.model import CpuModel
 from modelgym_cli.graph.repair.normalize import normalize
 from modelgym_cli.graph.source import Source
 from modelgym_cli.tensors.profiles import resolve_profiles
+from tests.support.arrays import assert_close
 from tests.support.foreign.quant import flat_stft, old_group_normalization, question_marks
 from tests.support.graphs import i64, normal, run_exact, write
 
@@ -32,7 +33,7 @@ def test_a_real_name_does():
 def test_the_valid_form_gives_what_onnx_runtime_makes_of_the_file(save, shape):
     path, x = save("m.onnx"), normal(*shape)
     actual = CpuModel.exact(normalized(path)).run({"x": x})
-    np.testing.assert_allclose(actual["y"], run_exact(path, x=x)["y"], atol=1e-5, strict=True)
+    assert_close(actual["y"], run_exact(path, x=x)["y"], atol=1e-5)
 
 
 def test_an_old_group_normalization_with_a_scale_for_each_channel():

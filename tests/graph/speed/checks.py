@@ -3,13 +3,13 @@
 from collections import Counter
 from dataclasses import dataclass
 
-import numpy as np
 import onnx_ir as ir
 
 from modelgym_cli.cpu.model import CpuModel
 from modelgym_cli.graph.repair.normalize import normalize, remove_unused
 from modelgym_cli.graph.source import Source
 from modelgym_cli.graph.speed.context import RewriteContext
+from tests.support.arrays import assert_close
 from tests.support.attention_graphs import PLAIN, tokens, transformer
 from tests.support.graphs import rewritten, run_exact
 
@@ -42,7 +42,7 @@ def assert_same_function(model, path, feeds):
         expected, actual = run_exact(path, **feed), after.run(feed)
         assert list(actual) == list(expected)
         for name in expected:
-            np.testing.assert_allclose(actual[name], expected[name], rtol=1e-4, atol=1e-4, strict=True, err_msg=name)
+            assert_close(actual[name], expected[name], rtol=1e-4, atol=1e-4, err_msg=name)
 
 
 def optimized(path, *feeds, **settings):

@@ -15,6 +15,7 @@ from modelgym_cli.trt.runtime.pad_axes import pad_into
 from modelgym_cli.trt.runtime.pad_up import Padder
 from modelgym_cli.trt.sdk import load_sdk
 from tests.support import graphs
+from tests.support.arrays import assert_close
 from tests.support.graphs import i64, normal, relative_l2, run_exact
 from tests.tuning.helpers import texts
 
@@ -43,7 +44,7 @@ class OnCpu:
         pad_into(padded, feed)
         actual = padding.cut(self.model.run(padded))
         for name, expected in self.model.run(feed).items():
-            np.testing.assert_allclose(actual[name], expected, atol=1e-4, strict=True)
+            assert_close(actual[name], expected, atol=1e-4)
         return next(iter(padded.values())).shape
 
 

@@ -1,8 +1,8 @@
-import numpy as np
 import pytest
 from onnx.reference import ReferenceEvaluator
 
 from modelgym_cli.cpu.model import CpuModel
+from tests.support.arrays import assert_close
 from tests.support.graphs import f32, i64, normal, write
 from tests.support.repairs import assert_declined, assert_repaired, repaired
 
@@ -36,7 +36,7 @@ def test_it_equals_onnxs_reference(tmp_path, coordinates, attributes, target):
     model, _ = repaired(path)
     assert "Resize" not in {node.op_type for node in model.graph}
     expected = ReferenceEvaluator(str(path)).run(None, feed)[0]
-    np.testing.assert_allclose(CpuModel.exact(model).run(feed)["y"], expected, atol=2e-5, strict=True)
+    assert_close(CpuModel.exact(model).run(feed)["y"], expected, atol=2e-5)
 
 
 def test_static_sizes_give_constant_weights_and_a_dynamic_batch_is_left_alone(tmp_path):

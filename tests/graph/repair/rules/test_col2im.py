@@ -1,10 +1,10 @@
 import math
 
-import numpy as np
 import pytest
 from onnx.reference import ReferenceEvaluator
 
 from modelgym_cli.cpu.model import CpuModel
+from tests.support.arrays import assert_close
 from tests.support.graphs import i64, normal, write
 from tests.support.repairs import assert_declined, repaired
 
@@ -35,7 +35,7 @@ def test_it_equals_the_source(tmp_path, is_dynamic, image, block, strides, dilat
     assert "Col2Im" not in {node.op_type for node in model.graph}
     # ONNX Runtime is wrong for a dilated image of one axis.
     expected = ReferenceEvaluator(str(path)).run(None, feed)[0]
-    np.testing.assert_allclose(CpuModel.exact(model).run(feed)["y"], expected, atol=1e-5, strict=True)
+    assert_close(CpuModel.exact(model).run(feed)["y"], expected, atol=1e-5)
 
 
 def test_it_declines_a_block_shape_that_is_an_input(tmp_path):

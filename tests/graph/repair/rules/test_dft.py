@@ -3,6 +3,7 @@ import pytest
 
 from modelgym_cli.cpu.model import CpuModel
 from modelgym_cli.formats.rewrite_report import SdkCapabilities
+from tests.support.arrays import assert_close
 from tests.support.graphs import error_of, f32, i64, normal, write
 from tests.support.repairs import assert_declined, repaired
 
@@ -24,7 +25,7 @@ def test_it_equals_numpys_transform(tmp_path, opset, axis, shape, length, transf
     x = normal(2, 6, 5, parts)
     result = getattr(np.fft, transform)(x[..., 0] if parts == 1 else x @ [1, 1j], length, axis % 4)
     expected = result[..., None] if transform == "irfft" else np.stack([result.real, result.imag], -1)
-    np.testing.assert_allclose(CpuModel.exact(model).run({"x": x})["y"], f32(expected), atol=1e-5, strict=True)
+    assert_close(CpuModel.exact(model).run({"x": x})["y"], f32(expected), atol=1e-5)
 
 
 @pytest.mark.parametrize("precision", ["fp16", "bf16"])
