@@ -70,6 +70,11 @@ def _load(path: Path, options: Any, providers: Sequence[Any]) -> Any:
     try:
         return onnxruntime.InferenceSession(path, options, providers=providers)
     except Exception as error:  # Its error types share no base class.
+        from modelgym_cli.cpu.older_runtime import restated  # It loads the onnx package.
+
+        with restated(path, str(error)) as copy:
+            if copy:
+                return _load(copy, options, providers)
         raise ToolError(
             f"ONNX Runtime {RUNTIME_VERSION} cannot load the graph: {_cause(error)}",
             "Without it there is no reference. Try: pip install -U onnxruntime",

@@ -1,6 +1,5 @@
 """Applies repair rules to a file, and compares the result with it."""
 
-
 from modelgym_cli.cpu.model import CpuModel
 from modelgym_cli.graph.editing import op_of
 from modelgym_cli.graph.repair.normalize import normalize

@@ -32,11 +32,22 @@ def convert_opset(model: ir.Model, target: int) -> None:
     if opset_of(model) < 9 <= target and any(op_of(node) == "Scan" for node in model.graph.all_nodes()):
         _raise_8_to_9(model, target)
     shrinking = _shrinking_nearest_resizes(model, target) if opset_of(model) == 10 < target else set()
+    has_old_resizes = opset_of(model) <= 10 < target
     with _unknown_operators_set_aside(model):
         _convert_with_onnx(model, target)
+    if has_old_resizes:
+        _keep_old_coordinates(model, shrinking)
+
+
+def _keep_old_coordinates(model: ir.Model, shrinking: set[str | None]) -> None:
+    """State how each Resize sampled before opset 11. onnx 1.23's converter leaves them at the later defaults."""
     for node in model.graph.all_nodes():
-        if op_of(node) == "Resize" and node.outputs[0].name in shrinking:
-            node.attributes["nearest_mode"] = ir.AttrString("nearest_mode", "ceil")
+        if op_of(node) != "Resize":
+            continue
+        node.attributes.add(ir.AttrString("coordinate_transformation_mode", "asymmetric"))
+        if node.attributes.get_string("mode", "nearest") == "nearest":
+            rounding = "ceil" if node.outputs[0].name in shrinking else "floor"
+            node.attributes.add(ir.AttrString("nearest_mode", rounding))
 
 
 def _raise_8_to_9(model: ir.Model, target: int) -> None:
@@ -86,7 +97,7 @@ def _drop_batch_axis(editor: Editor, scan: ir.Node) -> None:
 def _shrinking_nearest_resizes(model: ir.Model, target: int) -> set[str | None]:
     """Return the names of the outputs of the nearest Resize nodes whose constant scales shrink an axis.
 
-    At opset 10 these round a coordinate up, and those that enlarge round it down. The converter makes all round down.
+    At opset 10 these round a coordinate up, and those that enlarge round it down.
     """
     names = set()
     for node in model.graph.all_nodes():
