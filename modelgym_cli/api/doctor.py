@@ -77,7 +77,7 @@ def diagnose(*, sdk: str | None = None, device: int = 0) -> Diagnosis:
     if name == "auto":
         name = host.likely_sdk()
     too_new = host.sdk_mismatch(name)
-    cannot_time = host.bindings_mismatch(name)
+    caveat = host.bindings_caveat()
     if isinstance(loaded, Sdk) and isinstance(gpu, Gpu) and not loaded.supports(gpu):
         name = "tensorrt"
     is_complete = isinstance(loaded, Sdk) and loaded.name == name and versions["cuda-bindings"]
@@ -90,11 +90,11 @@ def diagnose(*, sdk: str | None = None, device: int = 0) -> Diagnosis:
             _from_packages("read text and images", _DATA_PACKAGES, install_command("data"), versions),
             _from_packages("check graphs", ("onnxruntime",), install_command(""), versions),
             _building(loaded, too_new or gpu),
-            _running(loaded, too_new or gpu, cannot_time),
+            _running(loaded, too_new or gpu, caveat),
         ),
         cuda_driver=host.cuda_text or (gpu.cuda_driver if isinstance(gpu, Gpu) else None),
         is_jetson=host.is_jetson,
-        install=None if is_complete and not (too_new or cannot_time) else host.install_command(name),
+        install=None if is_complete and not (too_new or caveat) else host.install_command(name),
     )
 
 
@@ -138,13 +138,13 @@ def _building(sdk: Sdk | UnavailableError, gpu: Gpu | UnavailableError) -> Abili
     return Ability(name, True, f"with {sdk}")
 
 
-def _running(sdk: Sdk | UnavailableError, gpu: Gpu | UnavailableError, cannot_time: UnavailableError | None) -> Ability:
+def _running(sdk: Sdk | UnavailableError, gpu: Gpu | UnavailableError, caveat: str | None) -> Ability:
     name = "run engines"
     if isinstance(sdk, UnavailableError):
         return _unavailable(name, sdk)
     if isinstance(gpu, UnavailableError):
         return _unavailable(name, gpu)
-    return Ability(name, True, f"on the {gpu}", sdk.gpu_caveat(gpu) or str(cannot_time or ""))
+    return Ability(name, True, f"on the {gpu}", sdk.gpu_caveat(gpu) or caveat or "")
 
 
 def _unavailable(name: str, reason: UnavailableError) -> Ability:

@@ -15,8 +15,6 @@ _JETSON_FILE = Path("/etc/nv_tegra_release")
 _SYSTEM_EXTRA = "system-tensorrt"
 _OLDEST_DRIVERS = {12: 535, 13: 580}
 """The driver that NVIDIA asks for with each major version of CUDA."""
-# cuda-bindings 13 times events with a function that came with CUDA 12.8, in driver 570.
-_OLDEST_FOR_BINDINGS_13 = (12, 8)
 _WHEEL = re.compile(r"tensorrt(-rtx)?(-cu1\d(-libs|-bindings)?)?|cuda-bindings")
 _WHEEL_PREFIXES = {"tensorrt": "tensorrt", "rtx": "tensorrt-rtx"}
 _JETPACK_HINT = (
@@ -100,15 +98,12 @@ class Host:
             )
         return None
 
-    def bindings_mismatch(self, sdk: str) -> UnavailableError | None:
-        """Return an error if the driver is too old for cuda-bindings to time a run."""
+    def bindings_caveat(self) -> str | None:
+        """Return a warning if cuda-bindings is for a newer CUDA than the driver, which NVIDIA does not support."""
         version = self.wheels.get("cuda-bindings", "0")
-        if self.cuda is None or self.cuda >= _OLDEST_FOR_BINDINGS_13 or int(version.partition(".")[0]) < 13:
+        if self.cuda is None or int(version.partition(".")[0]) <= self.cuda[0]:
             return None
-        return UnavailableError(
-            f"cuda-bindings {version} is newer than the driver, so bench and tune cannot time a run.",
-            self.install_command(sdk),
-        )
+        return f"cuda-bindings {version} is newer than the driver, which supports CUDA {self.cuda_text}."
 
     def likely_sdk(self) -> str:
         """Return the SDK that is installed, else the one that suits the machine."""

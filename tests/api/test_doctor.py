@@ -78,5 +78,11 @@ def test_wheels_that_fit_need_no_command(diagnose_on, wheels):
     assert diagnose_on((13, 0), wheels, has_tensorrt=True).install is None
 
 
+def test_bindings_that_are_newer_than_the_driver_are_replaced(diagnose_on):
+    assert diagnose_on((12, 6), {"cuda-bindings": "13.0.3"}, has_tensorrt=True).install == install_command(
+        "system-tensorrt"
+    )
+
+
 def test_a_driver_for_cuda_11_is_too_old(diagnose_on):
     assert "driver 535" in diagnose_on((11, 4), has_tensorrt=True).abilities[-1].hint

@@ -56,7 +56,8 @@ def test_data_reads_text_images_audio_and_parquet(home, url):
     environment = installed(home, url, "data")
     environment.mgym("run", "text.onnx", "--data", "texts.txt", "--processor", "tokenizer", "-o", "out.parquet")
     environment.mgym("verify", graphs.convnet("c.onnx"), "--no-engine", "--data", "image.png")
-    resample = "from modelgym_cli.data.audio import read_audio; print(len(read_audio('sound.wav', 16000)))"
+    resample = "from pathlib import Path\n"
+    resample += "from modelgym_cli.data.audio import read_audio; print(len(read_audio(Path('sound.wav'), 16000)))"
     assert environment.run("python", "-c", resample) == "1600\n"
     assert Path("out.parquet").read_bytes().startswith(b"PAR1")
 
@@ -92,7 +93,7 @@ def test_doctors_command_gives_a_system_tensorrt_its_gpu(home, url, release, jet
 def test_doctors_command_replaces_wheels_that_are_newer_than_the_driver(home, wheel):
     environment = installed(home, wheel.as_uri(), "rtx", with_pip=True)
     on_driver(environment, 535)
-    assert "newer than the driver" in environment.run("python", "-c", TIME_A_RUN, code=1)
+    assert environment.run("python", "-c", TIME_A_RUN) == "3\n"
     diagnosis = environment.mgym("doctor")
     assert "wheels are for CUDA 13" in diagnosis["abilities"][-1]["detail"]
     environment.run("sh", "-c", diagnosis["install"])
