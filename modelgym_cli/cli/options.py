@@ -1,6 +1,6 @@
 """The options that several commands share, each declared once. `groups` explains how a command takes them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
@@ -163,11 +163,7 @@ def gate_options(
 GateOptions = Annotated[Gate, Options(gate_options)]
 
 
-def reading_options(
-    column: Annotated[
-        str | None,
-        option("Data", "--column", metavar="NAME", help="The text's column, by name or number. A,B for pairs."),
-    ] = None,
+def processor_options(
     processor: Annotated[
         str | None,
         option(
@@ -182,9 +178,22 @@ def reading_options(
     std: Annotated[str | None, option("Data", "--std", metavar="R,G,B", help="Goes with --mean.")] = None,
 ) -> DataOptions:
     """Collect the flags that say how to turn texts, images and audio into tensors."""
-    return DataOptions(
-        column=column, processor=processor, mean=_parse_numbers(mean, "--mean"), std=_parse_numbers(std, "--std")
-    )
+    return DataOptions(processor=processor, mean=_parse_numbers(mean, "--mean"), std=_parse_numbers(std, "--std"))
+
+
+ProcessorOptions = Annotated[DataOptions, Options(processor_options)]
+
+
+def reading_options(
+    *,
+    column: Annotated[
+        str | None,
+        option("Data", "--column", metavar="NAME", help="The text's column, by name or number. A,B for pairs."),
+    ] = None,
+    processing: ProcessorOptions,
+) -> DataOptions:
+    """Collect those flags, and the one that says where a file has its texts."""
+    return replace(processing, column=column)
 
 
 def _parse_numbers(text: str | None, flag: str) -> tuple[float, ...] | None:

@@ -10,10 +10,10 @@ import typer
 from rich.console import RenderableType
 
 from modelgym_cli.cli import views
+from modelgym_cli.cli.answer_options import AnswerFlags
 from modelgym_cli.cli.options import LoadingOptions, ReadingOptions, TerminalOptions, option
 from modelgym_cli.cli.status import worker_status
 from modelgym_cli.errors import InputError
-from modelgym_cli.settings.tasks import TaskName
 
 if TYPE_CHECKING:
     from modelgym_cli.api.run.run import RunResult
@@ -41,28 +41,7 @@ def run(
     keep_going: Annotated[
         bool, option(None, "--keep-going", help="Give a bad sample an error record, instead of stopping.")
     ] = False,
-    batch_size: Annotated[
-        int | None, option(None, "--batch-size", metavar="N", help="The most samples in one run.")
-    ] = None,
-    task: Annotated[
-        str | None, option("Answers", "--task", metavar="NAME", help=f"{', '.join(TaskName)}.", default="the model's")
-    ] = None,
-    output_name: Annotated[
-        str | None, option("Answers", "--output-name", metavar="NAME", help="The output to use, of several.")
-    ] = None,
-    pooling: Annotated[
-        str | None, option("Answers", "--pooling", metavar="MODE", help="Embed token vectors by mean, cls or max.")
-    ] = None,
-    normalize: Annotated[bool, option("Answers", "--normalize", help="Scale embeddings to length 1.")] = False,
-    threshold: Annotated[
-        float | None, option("Answers", "--threshold", metavar="X", help="The lowest score of a detection to keep.")
-    ] = None,
-    iou: Annotated[
-        float | None, option("Answers", "--iou", metavar="X", help="The overlap above which NMS drops a detection.")
-    ] = None,
-    seq_len: Annotated[
-        int | None, option("Data", "--seq-len", metavar="N", help="Cut texts to N tokens.", default="the model's limit")
-    ] = None,
+    answers: AnswerFlags,
     reading: ReadingOptions,
     loading: LoadingOptions,
     terminal: TerminalOptions,
@@ -82,18 +61,11 @@ def run(
                 output,
                 column=reading.column,
                 keep_going=keep_going,
-                task=task,
                 processor=reading.processor,
-                max_tokens=seq_len,
-                batch_size=batch_size,
-                output_name=output_name,
-                pooling=pooling,
-                normalize=normalize,
-                threshold=threshold,
-                iou=iou,
                 mean=reading.mean,
                 std=reading.std,
                 engine_options=loading,
+                **answers,
             )
     except BrokenPipeError:
         # The reader has all that it wants, as with `| head`. Python's last flush must not fail too.

@@ -23,7 +23,7 @@ _MODEL_CONFIG_KEYS = frozenset({"architectures", "id2label", "model_type", "pret
 def processor_files(source: Source, options: DataOptions) -> dict[str, bytes]:
     """Return the content of each file of the model's processor, by name. A model may have none."""
     processor = source.processor(options)
-    paths = _paths_of(processor)
+    paths = processor_paths(processor)
     embedded = {name: json.dumps(content, indent=2).encode() for name, content in processor.embedded.items()}
     if options.processor is not None:
         if not paths:
@@ -32,7 +32,7 @@ def processor_files(source: Source, options: DataOptions) -> dict[str, bytes]:
                 f"Give a folder or a Hub id that has one of {listing(PROCESSOR_FILES)}.",
             )
         # The labels are the model's own, whichever checkpoint lends it a tokenizer.
-        if own_config := _paths_of(source.processor(DataOptions())).get(_CONFIG):
+        if own_config := processor_paths(source.processor(DataOptions())).get(_CONFIG):
             paths.setdefault(_CONFIG, own_config)
     try:
         return embedded | {name: path.read_bytes() for name, path in paths.items()}
@@ -40,7 +40,8 @@ def processor_files(source: Source, options: DataOptions) -> dict[str, bytes]:
         raise InputError(f"Cannot read {error.filename}: {error.strerror}.", "Check its permissions.") from error
 
 
-def _paths_of(processor: Processor) -> dict[str, Path]:
+def processor_paths(processor: Processor) -> dict[str, Path]:
+    """Return where each file of a processor is, by the name that a copy gives it."""
     paths, failures = {}, {}
     for name in (*_FILES, *_SENTENCE_FILES):
         try:

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from modelgym_cli.cpu.session import TunedSession
 from modelgym_cli.data.pixels.foreign import ultralytics_files
@@ -19,7 +20,7 @@ from modelgym_cli.settings.shapes import AxisRange, ShapeSettings
 from modelgym_cli.tensors.batching import batch_range, engine_batch
 from modelgym_cli.tensors.profiles import axis_ranges, known_ranges
 from modelgym_cli.tensors.runner import Runner
-from modelgym_cli.tensors.signature import Signature, TensorSpec
+from modelgym_cli.tensors.signature import AxisLimit, Signature, TensorSpec
 from modelgym_cli.trt.runtime.engine import open_engine
 
 
@@ -66,22 +67,29 @@ class LoadedModel:
 
 
 def load_model(
-    given: Path | Runner, source: Path | None, processor: str | None, options: EngineOptions, cleanup: ExitStack
+    given: Path | Runner | LoadedModel,
+    source: Path | None,
+    processor: str | None,
+    options: EngineOptions,
+    cleanup: ExitStack,
 ) -> LoadedModel:
     """Load a model, which `cleanup` closes. With a `source`, that file's processor and task stand for its own."""
-    if not isinstance(given, Path):
+    if isinstance(given, LoadedModel):
+        model = given
+    elif not isinstance(given, Path):
         signature = Signature(given.inputs, given.outputs)
         model = LoadedModel(runner=given, signature=signature, processor=Processor.locate(processor, None, None))
     elif is_onnx(given) or given.suffix.lower() == ".onnx":
         onnx_file = Source.open(given)
         session = TunedSession(given, onnx_file.signature, options.device, shapes_vary=True)
-        model = _described_by(onnx_file, session, processor)
+        model = described_by(onnx_file, session, processor)
     else:
         model = _load_engine(given, processor, options, cleanup, needs_processor=source is None)
-    return model if source is None else _described_by(Source.open(source), model.runner, processor)
+    return model if source is None else described_by(Source.open(source), model.runner, processor)
 
 
-def _described_by(source: Source, runner: Runner, processor: str | None) -> LoadedModel:
+def described_by(source: Source, runner: Runner, processor: str | None) -> LoadedModel:
+    """Return a runner with the processor and the task of the ONNX file that it runs."""
     recorded = ExportMetadata.from_properties(source.model.metadata_props)
     return LoadedModel(
         runner=runner,
@@ -95,20 +103,30 @@ def _load_engine(
     path: Path, processor: str | None, options: EngineOptions, cleanup: ExitStack, needs_processor: bool
 ) -> LoadedModel:
     manifest = read_manifest(path)
-    if processor is None and needs_processor and (folder := processor_folder(path, manifest)):
-        processor = str(folder)
-    own_folder = manifest.processor.folder if manifest and manifest.processor else None
-    located = Processor.locate(processor, path, own_folder if processor else None)
+    located = engine_processor(path, manifest, processor, needs_own=needs_processor)
     try:
         engine = cleanup.enter_context(open_engine(path, options, manifest))
     except UnavailableError as error:
         raise type(error)(error.message, f"{error.hint} The model's ONNX file runs without a GPU.") from error
+    return described_engine(engine, engine.axis_limits, engine.prefix, manifest, located)
+
+
+def engine_processor(path: Path, manifest: Manifest | None, given: str | None, *, needs_own: bool) -> Processor:
+    """Return the processor that was given, or else with `needs_own` the one that the build put beside the engine."""
+    if given is None and needs_own and (folder := processor_folder(path, manifest)):
+        given = str(folder)
+    own_folder = manifest.processor.folder if manifest and manifest.processor else None
+    return Processor.locate(given, path, own_folder if given else None)
+
+
+def described_engine(
+    runner: Runner, limits: Mapping[str, AxisLimit], prefix: Any, manifest: Manifest | None, processor: Processor
+) -> LoadedModel:
+    """Return an engine with what its manifest says of it, or the JSON that Ultralytics puts in front of a plan."""
     return LoadedModel(
-        runner=engine,
-        signature=Signature(
-            engine.inputs, engine.outputs, engine.axis_limits, manifest.value_ranges if manifest else {}
-        ),
-        processor=replace(located, embedded=ultralytics_files(engine.prefix or {})),
+        runner=runner,
+        signature=Signature(runner.inputs, runner.outputs, limits, manifest.value_ranges if manifest else {}),
+        processor=replace(processor, embedded=ultralytics_files(prefix or {})),
         recorded_task=manifest.task if manifest else None,
         manifest=manifest,
     )

@@ -14,7 +14,7 @@ import numpy as np
 from modelgym_cli.api.pipeline.arrays import ArrayFeeder
 from modelgym_cli.api.pipeline.feeder import Feeder, Window
 from modelgym_cli.api.pipeline.images import ImageFeeder
-from modelgym_cli.api.pipeline.model import load_model
+from modelgym_cli.api.pipeline.model import LoadedModel, load_model
 from modelgym_cli.api.pipeline.overlap import overlapped
 from modelgym_cli.api.pipeline.recordings import RecordingFeeder
 from modelgym_cli.api.pipeline.results import Results
@@ -51,7 +51,7 @@ class Pipeline:
 
     def __init__(
         self,
-        model: StrPath | Runner,
+        model: StrPath | Runner | LoadedModel,
         *,
         task: str | None = None,
         processor: StrPath | None = None,
@@ -71,6 +71,7 @@ class Pipeline:
 
         Args:
             model: An engine, an ONNX file, which ONNX Runtime runs, or any `Runner`, which stays yours to close.
+                A `LoadedModel` is for mgym's commands.
             task: What to answer, for a file that does not say. 'raw' gives any model's outputs.
             processor: The tokenizer or processor, as a folder or a Hub id. By default it is the one beside the model.
             source: The ONNX file that `model` was made from, whose processor and task then stand for its own.

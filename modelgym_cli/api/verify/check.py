@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
+from pathlib import Path
 
 from modelgym_cli.api.verify.advice import advice_for
 from modelgym_cli.api.verify.artifacts import save_failure
@@ -17,6 +18,7 @@ from modelgym_cli.api.verify.stages import judge_stages
 from modelgym_cli.api.verify.under_test import ModelUnderTest, manifest_for_no_engine, open_under_test
 from modelgym_cli.errors import InputError, require
 from modelgym_cli.formats.manifest import Manifest
+from modelgym_cli.formats.verify_record import record_verdict
 from modelgym_cli.graph.precision.summary import effective_precision
 from modelgym_cli.graph.randomness import seed_random_nodes
 from modelgym_cli.graph.source import Source
@@ -26,6 +28,7 @@ from modelgym_cli.rewriting.io import states_normalization
 from modelgym_cli.settings.budget import Budget
 from modelgym_cli.tensors.profiles import Profile, resolve_within
 from modelgym_cli.tensors.runner import Runner, check_interface
+from modelgym_cli.trt.runtime.kernel_cache import cache_folder
 
 _CANNOT_LOCATE = (
     "--locate needs a result that differs from the model's on every run, "
@@ -63,6 +66,8 @@ def run_check(request: VerifyRequest) -> VerifyResult:
 
     result = _judge(request, source, expectation, comparison, cases)
     _refuse_unused_budget(request.budget, result)
+    if under_test and under_test.sha256 and result.engine_ran and isinstance(request.engine, Path):
+        record_verdict(request.engine, under_test.sha256, cache_folder(True), passed=result.passed)
     if result.passed:
         return result
     stage, failure = _first_failure(result, comparison, expectation)

@@ -7,7 +7,7 @@ from pathlib import Path
 from modelgym_cli.compat.python import Self
 from modelgym_cli.cpu.model import CpuModel
 from modelgym_cli.errors import InputError, UnavailableError
-from modelgym_cli.files.inputs import is_onnx, read_head
+from modelgym_cli.files.inputs import is_onnx, read_head, sha256_of
 from modelgym_cli.formats.manifest import Manifest, read_manifest
 from modelgym_cli.graph.io.loading import load_model
 from modelgym_cli.graph.precision.summary import effective_precision
@@ -28,6 +28,8 @@ class ModelUnderTest:
     description: str
     """What messages call it."""
     manifest: Manifest | None = None
+    sha256: str | None = None
+    """The hash of an engine's file, as it was when it was loaded."""
     onnx_precision: str | None = None
     """Set for a second ONNX file, whose own types say what precision it has."""
     may_pad: bool = True
@@ -69,7 +71,8 @@ def open_under_test(given: Path | Runner, options: EngineOptions, seed: int, cle
             f"The engine was not run. {error.message}",
             f"{error.hint} To check only the graph here, add --no-engine.",
         ) from error
-    return ModelUnderTest(runner=engine, description=str(given), manifest=manifest)
+    sha256 = manifest.engine["sha256"] if manifest else sha256_of([given])
+    return ModelUnderTest(runner=engine, description=str(given), manifest=manifest, sha256=sha256)
 
 
 def _open_onnx_file(path: Path, seed: int) -> ModelUnderTest:

@@ -1,0 +1,1 @@
+"""What a Triton Inference Server model repository holds."""
