@@ -58,6 +58,7 @@ OF_THE_COMMANDS = [
     "tests/api/pipeline/test_decoders.py",
     "tests/api/selftest/test_run.py::test_a_planted_fault_in_a_real_engine_fails",
     "tests/api/selftest/test_run.py::test_the_same_engine_without_the_fault_passes_and_is_timed",
+    "tests/api/package/test_package.py::test_verify_leaves_its_last_verdict",
     "tests/tuning/test_tune.py",
     "tests/tuning/test_packed.py",
     "tests/api/test_engine_io.py::test_tune_keeps_the_flags",

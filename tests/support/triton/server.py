@@ -11,6 +11,7 @@ import sys
 import sysconfig
 import time
 import venv
+from collections import Counter
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -29,7 +30,7 @@ def install(folder):
     packages = folder / "python/lib" / f"python{_PYTHON}" / "site-packages"
     pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--no-compile", "--target"]
     subprocess.run([*pip, folder / "wheels", "nvidia-pytriton==0.7.0", *_CLIENT], check=True)
-    subprocess.run([*pip, packages, "numpy==1.26.4"], check=True)
+    subprocess.run([*pip, packages, "numpy==1.26.4", "ml-dtypes==0.5.4"], check=True)
     (packages / "tested.pth").write_text("\n".join([str(ROOT), *site.getsitepackages()]))
     home = folder / "wheels/pytriton/tritonserver"
     shutil.copy(home / "python_backend_stubs" / _PYTHON / "triton_python_backend_stub", home / "backends/python")
@@ -93,6 +94,7 @@ class Server:
         config.write_text(re.sub(r"  profile: .*\n", "", config.read_text().replace("KIND_GPU", "KIND_CPU")))
         with self.client() as client:
             client.load_model(name)
+            self._warmups = self._batch_counts(name)
             return client.get_model_config(name)
 
     def infer(self, model, **feed):
@@ -107,7 +109,10 @@ class Server:
         return {output["name"]: result.as_numpy(output["name"]) for output in result.get_response()["outputs"]}
 
     def batch_sizes(self, model):
-        """Return the sizes of the batches that Triton has formed."""
+        """Return the sizes of the batches that Triton has formed since the model was loaded and warmed up."""
+        return set(self._batch_counts(model) - self._warmups)
+
+    def _batch_counts(self, model):
         with self.client() as client:
             (statistics,) = client.get_inference_statistics(model)["model_stats"]
-        return {each["batch_size"] for each in statistics["batch_stats"]}
+        return Counter({each["batch_size"]: each["compute_infer"]["count"] for each in statistics["batch_stats"]})
