@@ -84,10 +84,10 @@ def raw_model(path: Path, name: str, serving: Serving, options: Mapping[str, Any
             )
         # This loads the processor, so that a fault in it shows now and not in the server's log.
         pipeline.results([], kind)
-        task = pipeline.task
+        task = arguments["task"] = pipeline.task
     plugins = {f"plugins/{number}/{Path(file).name}": Path(file) for number, file in enumerate(loading.plugins)}
     settings = PipelineSettings(
-        **arguments | {"task": task},
+        **arguments,
         model=contents.file_name,
         processor=_PROCESSOR if any(file.startswith(f"{_PROCESSOR}/") for file in contents.files) else None,
         sdk=loading.sdk,
@@ -156,7 +156,8 @@ def _outputs(task: TaskName, model: LoadedModel, output_name: str | None) -> lis
     for spec in model.signature.outputs:
         if output_name in (None, spec.name):
             dtype = "float32" if spec.is_float else spec.dtype
-            shape = None if spec.shape is None else ("batch", *([None] * len(spec.axes[1:]) or [1]))
+            row = (None,) * len(spec.axes[1:]) or (1,)
+            shape = None if spec.shape is None else ("batch", *row)
             outputs.append(TensorSpec(spec.name, dtype, shape))
     return outputs
 

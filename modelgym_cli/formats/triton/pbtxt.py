@@ -26,7 +26,7 @@ def quoted(text: str) -> str:
 
 
 def parse(text: str) -> Message:
-    """Read a message, or raise ValueError with the line and column of the fault."""
+    """Read a message, or raise ValueError that says what is wrong with it."""
     try:
         return _message(Tokenizer(text.split("\n")), closer=None)
     except (ParseError, RecursionError) as error:
@@ -54,6 +54,6 @@ def _value(tokens: Tokenizer) -> str | Message:
     if token.startswith(("'", '"')):
         return tokens.ConsumeString()
     if token not in _CLOSERS and not token.lstrip("+-.")[:1].isalnum():
-        raise tokens.ParseError("Expected a value.")
+        raise ValueError(f"Expected a value, and found '{token}'.")
     tokens.NextToken()
     return _message(tokens, _CLOSERS[token]) if token in _CLOSERS else token
