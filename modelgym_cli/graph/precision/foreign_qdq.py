@@ -115,9 +115,8 @@ def _make_pair_symmetric(editor: Editor, quantize: ir.Node) -> None:
         raise _refusal("has asymmetric tensors that are not plain 8-bit Q/DQ pairs", [quantize])
     stem = quantize.name or ""
     levels = np.iinfo(zero.dtype)
-    low = (levels.min - int(zero.item())) * scale.reshape(())
-    high = (levels.max - int(zero.item())) * scale.reshape(())
-    if -low != scale * 128:
+    low, high = ((level - int(zero.item())) * scale.item() for level in (levels.min, levels.max))
+    if -low != scale.item() * 128:
         # The old range also acted as a ReLU, which ONNX Runtime then left out.
         source = inputs_of(quantize)[0]
         bounds = [editor.constant(f"{stem}.bound", np.asarray(end, scale.dtype)) for end in (low, high)]

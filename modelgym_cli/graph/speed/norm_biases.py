@@ -104,7 +104,7 @@ def _keeps_rows(context: RewriteContext, node: ir.Node) -> bool:
 def _leaves_range(linear: Linear, norm: _LayerNorm) -> bool:
     """Return whether the lifted offset, or the share of the bias that a weight must carry, is too large for fp16."""
     largest_share = np.abs(norm.to_one()).max()
-    return overflows_fp16(norm.lifted_offset()) or overflows_fp16(linear.read_bias() * largest_share)
+    return overflows_fp16(norm.lifted_offset()) or overflows_fp16(linear.read_bias().astype(np.float64) * largest_share)
 
 
 def _hide_bias(context: RewriteContext, linear: Linear, norm: _LayerNorm) -> None:

@@ -191,7 +191,9 @@ def _part_widths(context: RewriteContext, split: ir.Node) -> list[int] | None:
 def _leaves_range(projection: _Projection, scale: float) -> bool:
     linear, columns = projection.linear, projection.columns
     amax = channel_amax(linear.read_weight()[:, columns], 1)
-    return leaves_fp16_range(amax, amax * scale) or overflows_fp16(linear.read_bias()[columns] * np.float64(scale))
+    return leaves_fp16_range(amax, amax * scale) or overflows_fp16(
+        linear.read_bias()[columns].astype(np.float64) * scale
+    )
 
 
 def _scale_weights(context: RewriteContext, projection: _Projection, scale: float) -> None:

@@ -71,7 +71,7 @@ def choose_smoothing(
 
 def _nearest_exponents(factors: Array) -> Array:
     """Express factors as whole powers of `SMOOTHING_STEP`, scaled so that the median factor is 1."""
-    exact = np.log(factors) / np.log(SMOOTHING_STEP)
+    exact = np.log(factors).astype(np.float64) / np.log(SMOOTHING_STEP)
     exponents: Array = np.rint(exact - np.median(exact)).clip(-_LARGEST_EXPONENT, _LARGEST_EXPONENT).astype(int)
     return exponents
 

@@ -11,6 +11,7 @@ from modelgym_cli.formats.rewrite_report import SdkCapabilities
 from modelgym_cli.trt.sdk import Sdk, load_sdk
 from tests.support import FIXTURES
 from tests.support.graphs import error_of, kept, normal, rewritten, write
+from tests.support.releases import skip_on_old_onnx_runtime
 
 GATES = {"GRU": 3, "LSTM": 4, "RNN": 1}
 FP32_ONLY = {
@@ -98,6 +99,7 @@ def test_a_manifest_from_before_these_lists_gives_the_graph_that_it_gave():
 
 @pytest.mark.parametrize("precision", ["fp16", "bf16"])
 def test_a_bit_cast_keeps_its_types(precision):
+    skip_on_old_onnx_runtime()
     text = """g (float[2, 8] x) => (float[2, 8] y) {
         h = MatMul(x, w) bits = BitCast<to = 6>(h) back = BitCast<to = 1>(bits) y = MatMul(back, w) }"""
     error, report = error_of(write("m.onnx", text, opset=26, w=normal(8, 8)), {"x": normal(2, 8)}, precision)

@@ -7,6 +7,7 @@ from tests.support.precision import (
     FP16,
     FP32,
 )
+from tests.support.releases import skip_on_old_onnx_runtime
 
 
 def test_fp32_widens_an_fp16_file_and_none_does_not(tmp_path):
@@ -27,6 +28,7 @@ def test_float64_is_narrowed(tmp_path):
 
 @pytest.mark.parametrize("precision", ["none", "fp32"])
 def test_a_bit_cast_keeps_its_16_bit_types_when_the_rest_is_widened(precision):
+    skip_on_old_onnx_runtime()
     text = """g (float16[4] x) => (int32[4] bits, float16[4] y) {
         doubled = Add(x, x) raw = BitCast<to = 5>(doubled) bits = Cast<to = 6>(raw)
         back = BitCast<to = 10>(raw) y = Neg(back) }"""

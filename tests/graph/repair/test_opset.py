@@ -1,7 +1,11 @@
+from pathlib import Path
+
 import numpy as np
+import onnx
 import pytest
 
 from modelgym_cli.cpu.model import CpuModel
+from modelgym_cli.cpu.session import CpuSession
 from modelgym_cli.graph.repair.opset import OpsetError, convert_opset
 from tests.support.arrays import assert_close
 from tests.support.graphs import error_of, f32, i64, normal, write
@@ -67,3 +71,10 @@ def test_a_scan_of_opset_8_is_refused_and_does_not_lose_its_batch_axis():
             sum = Add(total, row) }>("", start, x) }"""
     with pytest.raises(OpsetError, match="Scan has a batch axis"):
         normalized(write("m.onnx", text, opset=8))
+
+
+def test_a_file_that_is_newer_than_onnx_runtime_still_runs():
+    model = onnx.load(write("m.onnx", "g (float[2] x) => (float[2] y) { y = Neg(x) }", onnx.defs.onnx_opset_version()))
+    model.ir_version = onnx.IR_VERSION + 1
+    onnx.save(model, "m.onnx")
+    assert CpuSession(Path("m.onnx")).run({"x": f32([1, -2])})["y"].tolist() == [-1, 2]

@@ -12,6 +12,7 @@ import onnx_ir as ir
 from modelgym_cli.graph.editing import constant_tensor, inputs_of, op_of
 from modelgym_cli.graph.repair.quantized import HAD_INTEGER_OPERATORS, float_weight, scale_and_zero_point
 from modelgym_cli.graph.repair.rule import Declined, Replacement, Rule, Writer
+from modelgym_cli.tensors.feeds import Array
 
 # The key under which a Q node keeps its clipped input, so that all its readers share one Clip.
 _CLIPPED = "clipped"
@@ -40,14 +41,19 @@ def _unrounded(quantize: ir.Node, dequantize: ir.Node, writer: Writer) -> ir.Val
         raise Declined("an activation has a scale for each channel")
     if _CLIPPED not in quantize.meta:
         levels = np.iinfo(zero.dtype)
-        low, high = ((level - zero.item()) * scale.reshape(()) for level in (levels.min, levels.max))
+        low, high = (_times(level - zero.item(), scale) for level in (levels.min, levels.max))
         quantize.meta[_CLIPPED] = Writer(writer.editor, quantize).add("Clip", quantize.inputs[0], low, high)
     result: ir.Value = quantize.meta[_CLIPPED]
     if read_scale != scale:
         result = writer.add("Mul", result, (read_scale / scale).reshape(()))
     if read_zero != zero:
-        result = writer.add("Add", result, (zero.item() - read_zero.item()) * read_scale.reshape(()))
+        result = writer.add("Add", result, _times(zero.item() - read_zero.item(), read_scale))
     return result
+
+
+def _times(levels: int, scale: Array) -> Array:
+    # NumPy 1 would give the product of an int and a scalar as float64.
+    return np.asarray(levels * scale.item(), scale.dtype)
 
 
 RULE = Rule(name="float-activations", operators=frozenset({"DequantizeLinear"}), rewrite=_rewrite, is_exact=False)

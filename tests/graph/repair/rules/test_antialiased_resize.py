@@ -31,6 +31,8 @@ def resize(path, attributes, shape="2, 3, 13, 11", **target):
     ],
 )
 def test_it_equals_onnxs_reference(tmp_path, coordinates, attributes, target):
+    if coordinates in ("align_corners", "pytorch_half_pixel"):
+        pytest.importorskip("onnx", "1.24")  # The reference of 1.23 places these pixels elsewhere.
     attributes += f', antialias = 1, coordinate_transformation_mode = "{coordinates}"'
     path, feed = resize(tmp_path, attributes, "2, 3, height, 11", **target), {"x": normal(2, 3, 13, 11)}
     model, _ = repaired(path)

@@ -3,6 +3,7 @@ import pytest
 
 from tests.support.graphs import normal
 from tests.support.quantized import in_blocks
+from tests.support.releases import skip_on_old_onnx_runtime
 from tests.support.repairs import assert_declined, assert_repaired
 
 
@@ -10,6 +11,7 @@ from tests.support.repairs import assert_declined, assert_repaired
     "options", [{"is_symmetric": True}, {"is_symmetric": False}, {"bits": 8}, {"bits": 2}, {"accuracy_level": 4}]
 )
 def test_the_unpacked_weight_is_the_files(options):
+    skip_on_old_onnx_runtime("bits" in options)
     assert_repaired(in_blocks("q.onnx", **options), "block-weights", "com.microsoft::MatMulNBits", x=normal(3, 72))
 
 

@@ -2,6 +2,7 @@ import pytest
 
 from tests.support.foreign.fused import write_fused
 from tests.support.graphs import normal
+from tests.support.releases import skip_on_old_onnx_runtime
 from tests.support.repairs import assert_declined, assert_repaired
 
 
@@ -24,6 +25,7 @@ def conv(attributes, inputs="x, w, b"):
     ],
 )
 def test_it_equals_the_source(attributes, inputs):
+    skip_on_old_onnx_runtime("HardSwish" in attributes)
     if "HardSwish" in attributes:
         attributes += f", activation_params = [{1 / 6}, 0.5]"
     assert_repaired(conv(attributes, inputs), "fused-conv", "com.microsoft::FusedConv", x=normal(2, 4, 5, 5))

@@ -8,6 +8,7 @@ from modelgym_cli.cpu.model import CpuModel
 from modelgym_cli.graph.editing import all_values, op_of
 from tests.support.foreign.quant import UINT8_STEPS, uint8_graph
 from tests.support.graphs import f32, run_exact, write
+from tests.support.releases import skip_on_old_onnx_runtime
 from tests.support.repairs import assert_declined, repaired
 
 BYTES = np.arange(256, dtype=np.uint8)
@@ -31,6 +32,7 @@ def assert_equal_with_no_inner_uint8(path, **feed):
 
 @pytest.mark.parametrize("name", UINT8_STEPS)
 def test_the_result_is_the_same_for_every_pair_of_bytes(name):
+    skip_on_old_onnx_runtime(name == "remainder")
     a, b = (each.reshape(-1, 2, 4, 4) for each in np.meshgrid(BYTES, BYTES))
     assert_equal_with_no_inner_uint8(uint8_graph("m.onnx", [name]), a=a, b=b)
 
