@@ -55,7 +55,9 @@ def test_data_reads_text_images_audio_and_parquet(home, url):
     soundfile.write("sound.wav", np.zeros(800), 8000)
     environment = installed(home, url, "data")
     environment.mgym("run", "text.onnx", "--data", "texts.txt", "--processor", "tokenizer", "-o", "out.parquet")
-    environment.mgym("verify", graphs.convnet("c.onnx"), "--no-engine", "--data", "image.png")
+    environment.mgym(
+        "verify", graphs.convnet("c.onnx"), "--no-engine", "--data", "image.png", "--mean", "0.5", "--std", "0.5"
+    )
     resample = "from pathlib import Path\n"
     resample += "from modelgym_cli.data.audio import read_audio; print(len(read_audio(Path('sound.wav'), 16000)))"
     assert environment.run("python", "-c", resample) == "1600\n"
