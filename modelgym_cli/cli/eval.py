@@ -114,8 +114,8 @@ def _scores(result: "EvalResult") -> list[str]:
         f"{result.description} (lower is better)" if result.lower_is_better else result.description,
         f"{result.source:.4f}",
         f"{result.candidate:.4f}",
-        f"{result.drop:z.4f}",
-        f"{low:z.4f} to {high:z.4f}",
+        views.number(result.drop, ".4f"),
+        f"{views.number(low, '.4f')} to {views.number(high, '.4f')}",
         views.number(result.max_drop, "g"),
     ]
 

@@ -136,7 +136,7 @@ def _table(result: "TuneResult") -> RenderableType:
         if result.budget.min_agreement:
             cells["Agreement"] = views.number(candidate.agreement, ".1%")
         if result.metric:
-            cells[f"Drop from {result.source_score:.4f}"] = views.number(candidate.drop, "z.4f")
+            cells[f"Drop from {result.source_score:.4f}"] = views.number(candidate.drop, ".4f")
         cells["Size"] = "-" if candidate.bytes is None else views.size_text(candidate.bytes)
         cells["Outcome"] = f"{candidate.status}: {candidate.reason}" if candidate.reason else str(candidate.status)
         return cells

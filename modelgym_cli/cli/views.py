@@ -9,6 +9,7 @@ from rich.console import RenderableType
 from rich.table import Table
 from rich.text import Text
 
+from modelgym_cli.compat.python import format_number
 from modelgym_cli.errors import listing
 from modelgym_cli.files.escapes import printable
 from modelgym_cli.settings.shapes import shape_text
@@ -58,7 +59,7 @@ def size_text(size: int) -> str:
 
 def number(value: float | None, style: str) -> str:
     """Format a number with the format specification `style`, or give a dash if there is none."""
-    return "-" if value is None else format(value, style)
+    return "-" if value is None else format_number(value, style)
 
 
 def counted(count: int, noun: str) -> str:

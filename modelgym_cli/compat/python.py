@@ -1,4 +1,4 @@
-"""The names that Python 3.10 lacks. JetPack 6 and Ubuntu 22.04 come with that release."""
+"""What Python 3.10 lacks. JetPack 6 and Ubuntu 22.04 come with that release."""
 
 import sys
 
@@ -20,4 +20,10 @@ else:
             return name.lower()
 
 
-__all__ = ["Self", "StrEnum"]
+__all__ = ["Self", "StrEnum", "format_number"]
+
+
+def format_number(value: float, style: str) -> str:
+    """Format as the `z` option of Python 3.11 does: a number that rounds to zero has no minus sign."""
+    text = format(value, style)
+    return text.removeprefix("-") if float(text.replace(",", "").rstrip("%")) == 0 else text

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import jinja2
 
+from modelgym_cli.compat.python import format_number
 from modelgym_cli.files.escapes import printable
 from modelgym_cli.files.outputs import atomic_write
 from modelgym_cli.reports import charts
@@ -47,4 +48,4 @@ def _printable_value(value: object) -> object:
 
 
 def _format_number(value: float | None, style: str) -> str:
-    return "-" if value is None else format(value, style)
+    return "-" if value is None else format_number(value, style)

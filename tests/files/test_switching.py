@@ -3,6 +3,7 @@
 import errno
 import itertools
 import os
+import pathlib
 import shutil
 from pathlib import Path
 
@@ -49,6 +50,13 @@ def files_in(folder):
     return {str(path.relative_to(folder)) for path in Path(folder).rglob("*") if not path.is_dir()}
 
 
+def replace_call(patch, name, function):
+    patch.setattr(os, name, function)
+    # Python 3.10's pathlib keeps references of its own to these.
+    if hasattr(accessor := getattr(pathlib, "_normal_accessor", None), name):
+        patch.setattr(accessor, name, function)
+
+
 def intercept(patch, before):
     """Call `before` ahead of each call that changes the file system."""
 
@@ -60,7 +68,7 @@ def intercept(patch, before):
         return call
 
     for name in CALLS:
-        patch.setattr(os, name, wrapped(getattr(os, name)))
+        replace_call(patch, name, wrapped(getattr(os, name)))
 
 
 def states_during(save, monkeypatch):
@@ -126,7 +134,7 @@ def test_without_links_files_may_be_missing_but_are_never_mixed(save, monkeypatc
     def refuse(*_, **__):
         raise OSError(errno.EPERM, "Operation not permitted")
 
-    monkeypatch.setattr(os, "symlink", refuse)
+    replace_call(monkeypatch, "symlink", refuse)
     old, new = seen_in("old"), seen_in("new")
     for folder in states_during(save, monkeypatch):
         state = seen_in(folder).items()

@@ -11,7 +11,7 @@ QUICK_TESTS = [
     *("tests/graph/edits", "tests/graph/io", "tests/graph/repair/rules", "tests/graph/repair/test_opset.py"),
     *("tests/graph/precision/test_foreign_qdq.py", "tests/graph/speed/test_scales.py"),
     *("tests/data/test_numpy_files.py", "tests/tasks/test_detection.py", "tests/api/test_doctor.py"),
-    "tests/test_public_api.py",
+    *("tests/test_public_api.py", "tests/api/evaluate/test_gate.py", "tests/reports"),
 ]
 IMPORT_EVERY_MODULE = """
 import importlib, pkgutil, modelgym_cli
