@@ -16,10 +16,15 @@ from modelgym_cli.tensors.feeds import Array
 Sizes = tuple[int | None, ...]
 # The most elements that a rule may give one tensor of its own making: 256 MB in fp32.
 MOST_ELEMENTS = 2**26
+# Where an axis of its input is dynamic, so is that of such an operator's result.
+_SIZE_FOLLOWS_INPUT = frozenset({"AveragePool", "Conv", "ConvTranspose", "LpPool", "MaxPool", "Pad"})
 
 
 class Known:
-    """The static sizes and constant expressions of a model, in every scope."""
+    """The static sizes and constant expressions of a model, in every scope.
+
+    Sizes are worked out from the inputs. The file's declared ones fill the gaps, unless they are stale.
+    """
 
     def __init__(self, model: ir.Model, opset: int) -> None:
         self.sequences: dict[ir.Value, list[ir.Value]] = {}
@@ -32,10 +37,14 @@ class Known:
                 self._shapes.infer(node)
         # A tensor that takes another's place takes its name too.
         self._dims = {(value.graph, value.name): self._shapes.dims(value) for value in all_values(model)}
+        self._has_stale_sizes = _declares_stale_sizes(model, self._shapes)
 
     def sizes(self, value: ir.Value) -> Sizes:
         """Return a tensor's shape, or decline if not even its rank is known."""
-        shapes = [dims for dims in (self._dims.get((value.graph, value.name)), value.shape) if dims is not None]
+        declared = value.shape
+        if declared is not None and self._has_stale_sizes and value.const_value is None:
+            declared = ir.Shape([None] * len(declared))
+        shapes = [dims for dims in (self._dims.get((value.graph, value.name)), declared) if dims is not None]
         if not shapes:
             raise Declined(f"the rank of '{value.name}' is not known")
         axes = zip(*shapes, strict=False)
@@ -130,6 +139,22 @@ class Known:
             # A node that fails on its constants may lie in a branch that is never taken.
             return None
         return [np.asarray(each) for each in results] if not any(isinstance(each, list) for each in results) else None
+
+
+def _declares_stale_sizes(model: ir.Model, shapes: SymbolicShapes) -> bool:
+    """Return whether the file gives a fixed size to an axis that follows one of its inputs' dynamic axes.
+
+    That is so when a static export's inputs were made dynamic by hand. Its other tensors still have the old sizes.
+    """
+    dynamic = {size for value in model.graph.inputs for size in shapes.dims(value) or () if not isinstance(size, int)}
+    for node in model.graph:
+        read = shapes.dims(node.inputs[0]) if op_of(node) in _SIZE_FOLLOWS_INPUT else None
+        for value in node.outputs:
+            for axis, (declared, size) in enumerate(zip(value.shape or (), shapes.dims(value) or (), strict=False)):
+                follows_input = size in dynamic or (read is not None and read[axis] in dynamic)
+                if follows_input and isinstance(declared, int) and not isinstance(size, int):
+                    return True
+    return False
 
 
 _BY_EDITOR: WeakKeyDictionary[object, Known] = WeakKeyDictionary()

@@ -40,3 +40,14 @@ def test_compress(tmp_path, axis, shape):
 def test_it_declines_compress_by_an_input(tmp_path):
     text = "g (float[4] x, bool[4] mask) => (float[k] y) { y = Compress(x, mask) }"
     assert_declined(write(tmp_path / "m.onnx", text), "constant-compress", "depends on the data")
+
+
+@pytest.mark.parametrize("step", ["Relu(x)", "MaxPool<kernel_shape = [2]>(x)"])
+def test_sizes_declared_before_an_input_was_made_dynamic_are_not_believed(tmp_path, step):
+    text = f"""g (float[1, 1, length] x) => (int64[3, k] y) <float[1, 1, 8] inner> {{
+        inner = {step}
+        shape = Shape(inner)
+        ones = ConstantOfShape<value = float[1] {{1}}>(shape)
+        y = NonZero(ones)
+    }}"""
+    assert_declined(write(tmp_path / "m.onnx", text), "constant-non-zero", "dynamic axis")
