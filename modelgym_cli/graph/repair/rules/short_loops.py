@@ -90,8 +90,8 @@ def _unroll(loop: ir.Node, writer: Writer) -> list[ir.Value]:
         if len(scans) == most:
             raise Declined(f"it makes more than {most} trips")
         trip = writer.constant(np.array(len(scans), np.int64))
-        again, *results = _copy_body(loop, writer, [trip, true, *states])
-        condition = None if condition is None else again
+        # ONNX Runtime stops when the body says so, even if the Loop was given no condition to start with.
+        condition, *results = _copy_body(loop, writer, [trip, true, *states])
         scans.append(results[len(states) :])
         states = results[: len(states)]
     if not scans and len(loop.outputs) > len(states):

@@ -28,6 +28,7 @@ def loop(path, step=GROWS, again="Identity(c)", controls="three, yes", before=""
         {},
         {"controls": 'three, ""', "step": "two = Constant<value = float {2}>() next = Mul(h, two)"},
         {"controls": "many, yes", "again": "Less(i, three)"},
+        {"controls": 'many, ""', "again": "Less(i, one)"},
         {"controls": '"", yes', "again": "Less(i, one)"},
         {"step": "k1 = Add(i, one) end = Unsqueeze(k1, axis) next = Slice(x, axis, end)"},
         {
@@ -67,6 +68,7 @@ def test_a_loop_that_tensorrt_takes_is_left_alone(tmp_path):
         ({"controls": "count, yes"}, "not constant"),
         ({"controls": "many, yes"}, "more than 256"),
         ({"again": "Less(sum, zero)"}, "depends on the data"),
+        ({"controls": 'three, ""', "again": "Less(sum, zero)"}, "depends on the data"),
     ],
 )
 def test_it_declines(tmp_path, form, reason):
