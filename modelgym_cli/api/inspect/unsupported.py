@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from modelgym_cli.graph.io.skeleton import bare_schema, graphs_in
+from modelgym_cli.graph.repair.limits import LARGEST_TOP_K
 
 # The parser knows these by name, and only the rules can tell which of their forms it takes.
 _SUSPECT_OPERATORS = frozenset({"Attention", "If", "Loop", "SimplifiedLayerNormalization"})
 _SCATTERS = ("ScatterElements", "ScatterND")
-_LARGEST_TOP_K = 3840
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,7 +64,7 @@ def _is_suspect(node: Any, constants: Mapping[str, Any], quantized: Collection[s
     if operator == "DequantizeLinear" and node.input:
         return node.input[0] not in quantized and node.input[0] not in constants
     if operator == "TopK" and len(node.input) > 1:
-        return node.input[1] not in constants or not 0 < _first_integer(constants[node.input[1]]) <= _LARGEST_TOP_K
+        return node.input[1] not in constants or not 0 < _first_integer(constants[node.input[1]]) <= LARGEST_TOP_K
     if operator == "Resize":
         return any(each.name == "antialias" and each.i for each in node.attribute)
     if operator in _SCATTERS:

@@ -11,22 +11,22 @@ import onnx_ir as ir
 from modelgym_cli.graph.analysis.shape_inference import ELEMENTWISE
 from modelgym_cli.graph.editing import input_at, inputs_of, op_of
 from modelgym_cli.graph.repair.known import Known, known_to
+from modelgym_cli.graph.repair.limits import LARGEST_TOP_K
 from modelgym_cli.graph.repair.rule import Declined, Replacement, Rule, Writer
 
-_LARGEST_K = 3840
-_READS_ALL = f"more than its first {_LARGEST_K} places are read"
+_READS_ALL = f"more than its first {LARGEST_TOP_K} places are read"
 
 
 def _rewrite(node: ir.Node, writer: Writer) -> Replacement | None:
     known, (data, count) = known_to(writer), inputs_of(node)
     stated = known.integers(count)
-    if stated is not None and stated[0] <= _LARGEST_K:
+    if stated is not None and stated[0] <= LARGEST_TOP_K:
         return None
     readers = _Readers(known)
     try:
         axis = node.attributes.get_int("axis", -1) % known.rank(data)
         needed = max(1, *(readers.places_read(value, axis) for value in node.outputs))
-        if needed > _LARGEST_K:
+        if needed > LARGEST_TOP_K:
             raise Declined(_READS_ALL)
     except Declined:
         # A count that is not known may well be within the limit.
