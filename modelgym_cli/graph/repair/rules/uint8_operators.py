@@ -23,6 +23,7 @@ from modelgym_cli.graph.editing import (
 )
 from modelgym_cli.graph.repair.quantized import is_per_tensor
 from modelgym_cli.graph.repair.rule import Declined, Replacement, Rule, Writer
+from modelgym_cli.graph.repair.rules.integer_operators import INTEGER_OPERATORS
 from modelgym_cli.graph.repair.rules.uint8_casts import IN_RANGE
 
 _UINT8, _INT32, _FLOAT = ir.DataType.UINT8, ir.DataType.INT32, ir.DataType.FLOAT
@@ -131,9 +132,29 @@ def _quantize(node: ir.Node, writer: Writer) -> Replacement | None:
     if not result.is_graph_output() and all(op_of(user) == "DequantizeLinear" for user in result.consumers()):
         return None
     scale, zero = _scale_and_zero_point(node, writer)
-    steps = writer.add("Round", writer.add("Div", node.inputs[0], scale))
+    return [_narrowed(_levels(inputs_of(node)[0], scale, zero, writer), writer, in_range=True)]
+
+
+def _quantize_dynamically(node: ir.Node, writer: Writer) -> Replacement | None:
+    """Write out a DynamicQuantizeLinear whose result is used as numbers. Its range is the tensor's, widened to 0."""
+    if any(op_of(user) in INTEGER_OPERATORS for user in node.outputs[0].consumers()):
+        # The rule for that operator has declined, and has said why.
+        return None
+    add, x, nought = writer.add, inputs_of(node)[0], writer.constant(np.zeros((), np.float32))
+    low = add("Min", add("ReduceMin", x, keepdims=0), nought)
+    high = add("Max", add("ReduceMax", x, keepdims=0), nought)
+    # ONNX Runtime gives a tensor of zeros the scale 1.
+    scale = add("Where", add("Equal", low, high), np.float32(1), add("Div", add("Sub", high, low), np.float32(255)))
+    zero = _levels(add("Neg", low), scale, nought, writer)
+    levels = _levels(x, scale, zero, writer)
+    return [_narrowed(levels, writer, in_range=True), scale, _narrowed(zero, writer, in_range=True)]
+
+
+def _levels(value: ir.Value, scale: ir.Value, zero: ir.Value, writer: Writer) -> ir.Value:
+    """Quantize a tensor to floats that are whole numbers from 0 to 255."""
+    steps = writer.add("Round", writer.add("Div", value, scale))
     levels = writer.add("Cast", writer.add("Add", steps, zero), to=_FLOAT)
-    return [_narrowed(writer.add("Clip", levels, np.float32(0), np.float32(255)), writer, in_range=True)]
+    return writer.add("Clip", levels, np.float32(0), np.float32(255))
 
 
 def _dequantize(node: ir.Node, writer: Writer) -> Replacement | None:
@@ -157,6 +178,7 @@ _OTHER_FORMS = {
     "CastLike": _cast_like,
     "ConstantOfShape": _constant_of_shape,
     "DequantizeLinear": _dequantize,
+    "DynamicQuantizeLinear": _quantize_dynamically,
     "QuantizeLinear": _quantize,
 }
 _OPERATORS = MOVES_VALUES.union(

@@ -79,3 +79,10 @@ def test_scales_for_each_channel_are_declined():
 def test_the_result_of_an_unknown_operator_is_declined():
     text = "g (float[n] x) => (float[n] y) <uint8[n] u> { u = custom.Decode(x) y = Cast<to = 1>(u) }"
     assert_declined(write("m.onnx", text), "uint8-casts", "Decode")
+
+
+@pytest.mark.parametrize("x", [[0.3, -2, 1.7, 0], [1, 2.5, 9], [-1, -0.25], [0, 0]])
+def test_a_dynamic_quantization_whose_results_are_the_outputs(x):
+    text = "g (float[n] x) => (uint8[n] y, float scale, uint8 zero) { y, scale, zero = DynamicQuantizeLinear(x) }"
+    model = assert_equal_with_no_inner_uint8(write("m.onnx", text), x=f32(x))
+    assert "DynamicQuantizeLinear" not in map(op_of, model.graph)
