@@ -1,7 +1,9 @@
 """Brings each DQ node next to the Q node or the constant that it undoes, since TensorRT has no other 8-bit tensors.
 
-before:  DQ(Cast(Q(x)))     DQ(MaxPool(Q(x)))     DQ(Gather(table, ids))        ArgMax(Q(x))
-after:   DQ(Q(x))           MaxPool(DQ(Q(x)))     Gather(float table, ids)      ArgMax(DQ(Q(x)))
+before:  DQ(Cast(Q(x)))     DQ(MaxPool(Q(x)))            DQ(Gather(table, ids))        ArgMax(Q(x))
+after:   DQ(Q(x))           DQ(Q(MaxPool(DQ(Q(x)))))     Gather(float table, ids)      ArgMax(DQ(Q(x)))
+
+The second Q changes no value. It is there because a layer computes in 8 bits only if it reads a DQ.
 """
 
 import numpy as np
@@ -43,7 +45,16 @@ def _rewrite(node: ir.Node, writer: Writer) -> Replacement | None:
     result = _follow(moves, dequantized, writer)
     if is_weight:
         dequantized.replace_all_uses_with(float_weight(origin, _producer(dequantized), writer))
+    elif op_of(quantize) == "QuantizeLinear" and HAD_INTEGER_OPERATORS not in writer.editor.model.meta:
+        result = _quantized_again(result, _producer(dequantized), writer)
     return [result]
+
+
+def _quantized_again(value: ir.Value, dequantize: ir.Node, writer: Writer) -> ir.Value:
+    stored, scale = inputs_of(dequantize)[:2]
+    assert stored.dtype is not None
+    zero = input_at(dequantize, 2) or writer.constant(np.zeros((), stored.dtype.numpy()))
+    return writer.add("DequantizeLinear", writer.add("QuantizeLinear", value, scale, zero), scale, zero)
 
 
 def _producer(value: ir.Value) -> ir.Node:
@@ -74,7 +85,7 @@ def _check_path(dequantize: ir.Node, origin: ir.Value, path: list[ir.Value], wri
 
 def _follow(path: list[ir.Value], dequantized: ir.Value, writer: Writer) -> ir.Value:
     """Do to the float tensor what the path does to the stored one."""
-    stored, *parameters = _producer(dequantized).inputs
+    stored = _producer(dequantized).inputs[0]
     assert stored is not None and stored.dtype is not None
     result = dequantized
     for step in path:
@@ -84,10 +95,17 @@ def _follow(path: list[ir.Value], dequantized: ir.Value, writer: Writer) -> ir.V
         others = list(node.inputs[1:])
         if op_of(node) == "Pad" and node.attributes.get_string("mode", "constant") == "constant":
             fill = input_at(node, 2) or writer.constant(np.zeros((), stored.dtype.numpy()))
-            others[1:2] = [writer.add("DequantizeLinear", fill, *parameters)]
+            others[1:2] = [_float_fill(fill, _producer(dequantized), writer)]
         outputs = writer.add_several(node.op_type, len(node.outputs), result, *others, **node.attributes)
         result = outputs[step.index() or 0]
     return result
+
+
+def _float_fill(fill: ir.Value, dequantize: ir.Node, writer: Writer) -> ir.Value:
+    """Dequantize what a Pad fills with. TensorRT refuses a DQ node of a constant there."""
+    if all(value.const_value is not None for value in (fill, *inputs_of(dequantize)[1:])):
+        return float_weight(fill, dequantize, writer)
+    return writer.add("DequantizeLinear", fill, *dequantize.inputs[1:])
 
 
 def _folded(value: ir.Value | None, writer: Writer) -> ir.Value | None:

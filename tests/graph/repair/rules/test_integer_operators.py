@@ -182,8 +182,17 @@ def between_q_and_dq(steps, **weights):
 def test_nothing_stays_between_q_and_dq(steps):
     path = between_q_and_dq(steps, pads=i64([0, 0, 1, 0, 0, 2]))
     model = assert_repaired(path, "qdq-pairs", "Cast", x=normal(3, 2, 4))
-    (quantize,) = (node for node in model.graph if op_of(node) == "QuantizeLinear")
-    assert [op_of(node) for node in quantize.outputs[0].consumers()] == ["DequantizeLinear"]
+    for quantize in (node for node in model.graph if op_of(node) == "QuantizeLinear"):
+        assert [op_of(node) for node in quantize.outputs[0].consumers()] == ["DequantizeLinear"]
+    # A layer that reads the result can still compute in 8 bits.
+    assert op_of(model.graph.outputs[0].producer()) == "DequantizeLinear"
+
+
+def test_a_pad_between_q_and_dq_fills_with_a_float_constant():
+    path = between_q_and_dq("m = Pad(q, pads, z)", pads=i64([0, 0, 1, 0, 0, 2]))
+    model = assert_repaired(path, "qdq-pairs", None, x=normal(3, 2, 4))
+    (pad,) = (node for node in model.graph if op_of(node) == "Pad")
+    assert pad.inputs[2].const_value.numpy() == 0
 
 
 def test_a_cast_that_wraps_is_declined():
