@@ -80,12 +80,12 @@ def axes_with_role(roles: AxisRoles, role: AxisRole) -> list[str]:
     return [axis for axis in roles if roles[axis] == role]
 
 
-def axes_called(name: str, roles: AxisRoles, flag: str) -> list[str]:
+def axes_called(name: str, roles: AxisRoles, aliases: Mapping[str, str], flag: str) -> list[str]:
     """Return the axes that `name` stands for in `flag`.
 
-    A role's name also stands for the axes in that role, whatever the file calls them.
+    A role's name also stands for the axes in that role, whatever the file calls them. So does an alias.
     """
-    axes = [axis for axis, role in roles.items() if name in (axis, role)]
+    axes = [axis for axis, role in roles.items() if name in (axis, role, aliases.get(axis))]
     if not axes:
         raise InputError(
             f"{flag} names '{name}', which is not a dynamic axis of the model.",

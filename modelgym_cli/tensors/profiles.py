@@ -53,7 +53,7 @@ def resolve_profiles(signature: Signature, settings: ShapeSettings) -> list[Prof
     if single_token := _single_token_ranges(general, roles):
         variants.append(single_token)
     for pin in _pins(signature, settings, general):
-        pinned = _pinned_ranges(pin, general, roles)
+        pinned = _pinned_ranges(pin, general, roles, signature.axis_aliases)
         if pinned not in variants:
             variants.append(pinned)
     for ranges in variants:
@@ -92,7 +92,7 @@ def _resolve_inside(profile: Profile, signature: Signature, settings: ShapeSetti
 def known_ranges(signature: Signature, settings: ShapeSettings) -> Ranges:
     """Return the range of every dynamic axis that a flag, the export's metadata or a default gives one."""
     roles = axis_roles(signature.inputs)
-    stated = _stated_ranges(signature.inputs, settings, roles)
+    stated = _stated_ranges(signature, settings, roles)
     _check_role_flags(signature.inputs, settings, roles, stated)
     ranges = dict(stated)
     for axis, role in roles.items():
@@ -173,14 +173,14 @@ def _stated_profiles(inputs: Sequence[TensorSpec], settings: ShapeSettings) -> P
     return stated
 
 
-def _stated_ranges(inputs: Sequence[TensorSpec], settings: ShapeSettings, roles: AxisRoles) -> Ranges:
+def _stated_ranges(signature: Signature, settings: ShapeSettings, roles: AxisRoles) -> Ranges:
     """Return the ranges from `--dim` and from per-input shapes, which must agree where they meet."""
-    per_input = _stated_profiles(inputs, settings)
+    per_input = _stated_profiles(signature.inputs, settings)
     statements = []
     for name, sizes in settings.dims.items():
-        for axis in axes_called(name, roles, "--dim"):
+        for axis in axes_called(name, roles, signature.axis_aliases, "--dim"):
             statements.append(_StatedRange(axis=axis, sizes=sizes, origin="--dim"))
-    for spec in inputs:
+    for spec in signature.inputs:
         if spec.name in per_input and not spec.holds_shape:
             statements.extend(_split_into_axes(spec, per_input[spec.name]))
 
@@ -299,11 +299,11 @@ def _pins(signature: Signature, settings: ShapeSettings, general: Ranges) -> lis
     return [*stated, *rungs]
 
 
-def _pinned_ranges(pin: Mapping[str, int], general: Ranges, roles: AxisRoles) -> Ranges:
+def _pinned_ranges(pin: Mapping[str, int], general: Ranges, roles: AxisRoles, aliases: Mapping[str, str]) -> Ranges:
     """Return one exact size for each axis: the pin's, or else the general opt size."""
     sizes = {axis: general[axis].opt for axis in general}
     for name, size in pin.items():
-        for axis in axes_called(name, roles, "--pin"):
+        for axis in axes_called(name, roles, aliases, "--pin"):
             sizes[axis] = size
     return {axis: _exactly(size) for axis, size in with_sums(sizes).items()}
 

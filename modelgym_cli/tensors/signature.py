@@ -162,6 +162,8 @@ class Signature:
     """The valid values of inputs, by input name."""
     audio_axes: frozenset[str] = frozenset()
     """The dynamic axes that count a waveform's samples, for which no default size makes sense."""
+    axis_aliases: Mapping[str, str] = field(default_factory=dict)
+    """What the file calls each axis that is taken to have no name, such as '?'. Flags may call it that too."""
 
     def limit_of(self, axis: str) -> AxisLimit:
         """Return the sizes that a dynamic axis allows. One with no known limit allows any."""

@@ -58,7 +58,7 @@ def read_signature(model: ir.Model) -> Signature:
         ranges |= recorded.value_ranges
         limits |= recorded.axis_limits
     outputs = tuple(_spec(value) for value in model.graph.outputs)
-    return Signature(tuple(inputs.values()), outputs, limits, ranges, _audio_axes(inputs))
+    return Signature(tuple(inputs.values()), outputs, limits, ranges, _audio_axes(inputs), _axis_aliases(inputs))
 
 
 def dtype_name(dtype: ir.DataType | None) -> str:
@@ -96,6 +96,15 @@ def _decides_shapes(value: ir.Value) -> bool:
         return False
     uses = _uses_through(value, MOVES_VALUES | _INTEGER_ARITHMETIC)
     return any(index in _SHAPE_OPERANDS.get(op_of(node), ()) for node, index in uses)
+
+
+def _axis_aliases(inputs: Mapping[ir.Value, TensorSpec]) -> dict[str, str]:
+    aliases = {}
+    for value, spec in inputs.items():
+        for index, axis in enumerate(value.shape or ()):
+            if not isinstance(axis, int) and axis.value and spec.axes[index] is None:
+                aliases[spec.axis_name(index)] = axis.value
+    return aliases
 
 
 def _audio_axes(inputs: Mapping[ir.Value, TensorSpec]) -> frozenset[str]:

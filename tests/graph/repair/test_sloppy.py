@@ -25,6 +25,13 @@ def test_a_name_that_is_none_does_not_tie_two_axes(name):
     assert [shape[axis].value for axis in (0, 2, 3)] == [None] * 3
 
 
+def test_flags_may_still_call_those_axes_what_the_file_does():
+    signature = Source.open(question_marks("m.onnx", "?")).signature
+    general, pinned = resolve_profiles(signature, ShapeSettings(dims={"?": (32, 64, 96)}, pins=[{"?": 48}]))
+    assert general["x"].max == (32, 3, 96, 96)
+    assert pinned["x"].max[2:] == (48, 48)
+
+
 def test_a_real_name_does():
     assert normalized(question_marks("m.onnx", "side")).graph.inputs[0].shape[2:] == ("side", "side")
 
