@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from modelgym_cli.compat.python import Self
 from modelgym_cli.errors import InputError, listing
 from modelgym_cli.tensors.feeds import Array, Feed, conform
 from modelgym_cli.tensors.signature import TensorSpec
@@ -19,8 +20,8 @@ def frozen_value(text: str, spec: TensorSpec) -> Array:
     takes = f"'{spec.name}' is {spec.dtype} {spec.shape_text()}."
     refusal = f"Cannot use --freeze {spec.name}={text}."
     try:
-        numbers = np.array([_number(word) for word in text.split(",")])
-        flat = conform({spec.name: numbers}, [TensorSpec(spec.name, spec.dtype, None)], round_floats=True)[spec.name]
+        any_shape = TensorSpec(spec.name, spec.dtype, None)
+        flat = conform({spec.name: _numbers(text)}, [any_shape], round_floats=True)[spec.name]
     except (ValueError, TypeError):
         kind = "true or false" if spec.dtype == "bool" else "numbers of that type, with commas between them"
         raise InputError(refusal, f"{takes} Give {kind}.") from None
@@ -34,6 +35,10 @@ def frozen_value(text: str, spec: TensorSpec) -> Array:
     if flat.size not in (1, math.prod(sizes)):
         raise InputError(refusal, f"{takes} Give one value, or one for each element.")
     return np.resize(flat, sizes)
+
+
+def _numbers(text: str) -> Array:
+    return np.array([_number(word) for word in text.split(",")])
 
 
 def _number(word: str) -> int | float:
@@ -51,6 +56,13 @@ class RemovedInputs:
     """All of the file's inputs, in order, for samples that are told apart by position."""
     frozen: Mapping[str, Array] = field(default_factory=dict)
     """The values of those that became constants. The others were left unused."""
+
+    @classmethod
+    def frozen_at(cls, texts: Mapping[str, str]) -> Self:
+        """Return the frozen inputs as a manifest has them, without their types. Fractions are taken to be fp32."""
+        values = {name: _numbers(text) for name, text in texts.items()}
+        rounded = {name: value.astype(np.float32) for name, value in values.items() if value.dtype.kind == "f"}
+        return cls(frozen=values | rounded)
 
     def check(self, sample: Mapping[str, Any]) -> None:
         """Refuse a sample, or a stack of them, in which a frozen input has another value."""

@@ -53,6 +53,15 @@ def test_the_commands_that_follow_a_build_take_the_source_as_edited(mgym):
         assert list(backend.runner.run({"x": normal(2, 4)})) == ["scores"]
 
 
+@pytest.mark.gpu
+def test_run_holds_samples_to_a_frozen_value(mgym):
+    mgym("build", "m.onnx", *FLAGS)
+    np.savez("same.npz", x=normal(8, 4), rate=16000)
+    assert mgym("run", "m.engine", "--data", "same.npz", "-o", "y.npy", "--json").json["samples"] == 8
+    np.savez("other.npz", x=normal(8, 4), rate=8000)
+    assert "'rate' is frozen at 16000" in mgym("run", "m.engine", "--data", "other.npz", "-o", "y.npy", code=2).stderr
+
+
 def test_calibrate_measures_the_branch_that_is_taken(mgym):
     np.savez("data.npz", x=normal(8, 4))
     assert "x" in mgym("calibrate", "m.onnx", "--data", "data.npz", "--all-tensors", *FLAGS, "--json").json["scales"]

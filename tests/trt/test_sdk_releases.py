@@ -42,6 +42,7 @@ OF_THE_COMMANDS = [
     "tests/tensors/test_multiples.py::test_a_ragged_run_pads_to_the_multiple",
     "tests/graph/speed/test_tanh_forms.py::test_an_engine_is_right_at_every_fp16_value",
     "tests/graph/speed/test_tanh_forms.py::test_a_transformer_with_it_passes_verify",
+    "tests/api/test_edits.py::test_run_holds_samples_to_a_frozen_value",
     "tests/api/test_engine_io.py::test_an_engine_takes_pixels",
     "tests/api/test_engine_io.py::test_eval_scores_images_and_the_sources_arrays[engine]",
     "tests/api/test_engine_io.py::test_an_engine_with_another_mean_than_its_manifest_fails",

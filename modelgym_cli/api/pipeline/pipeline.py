@@ -29,6 +29,7 @@ from modelgym_cli.settings.engine import EngineOptions
 from modelgym_cli.settings.tasks import AnswerOptions, TaskName, task_named
 from modelgym_cli.tasks.registry import TASKS, detect_task
 from modelgym_cli.tasks.task import TaskSetup
+from modelgym_cli.tensors.frozen import RemovedInputs
 from modelgym_cli.tensors.runner import Runner
 
 _log = logging.getLogger(__name__)
@@ -125,6 +126,12 @@ class Pipeline:
         """The length at which texts are cut, or None for a model that takes no text."""
         feeder = self._feeder(self._kind) if self._kind is Kind.TEXT else None
         return feeder.max_tokens if isinstance(feeder, TextFeeder) else None
+
+    @property
+    def removed_inputs(self) -> RemovedInputs:
+        """The inputs that were frozen when the engine was built. It is for mgym's commands, and may change."""
+        manifest = self._model.manifest
+        return RemovedInputs.frozen_at(manifest.edits.freeze if manifest else {})
 
     def __call__(self, samples: Any) -> Any:
         """Return a list of answers, or for embeddings an array with a row for each sample.

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from modelgym_cli.api.pipeline.pipeline import Pipeline
+from modelgym_cli.data.frozen import check_frozen_arrays
 from modelgym_cli.data.numpy_files import read_arrays
 from modelgym_cli.data.rows import read_rows
 from modelgym_cli.data.sources import Kind, find_samples
@@ -49,6 +50,7 @@ class Inputs:
         if self.kind is Kind.TEXT:
             # An entity's span must count the characters of the text as the file has it.
             return self._texts(keep_indent=pipeline.task is TaskName.TOKEN_CLASSIFICATION)
+        check_frozen_arrays(self.files, pipeline.removed_inputs)
         return self._arrays(pipeline.inputs)
 
     def estimate_count(self) -> int | None:
