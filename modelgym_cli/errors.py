@@ -121,6 +121,8 @@ def _origin() -> str | None:
         if url.startswith("file:") and not Path(unquote(urlsplit(url).path)).exists():
             return None
         if vcs := origin.get("vcs_info"):
+            # uv records no host, and an older pip refuses a git URL without one.
+            url = url.replace("file:///", "file://localhost/")
             url = f"{vcs['vcs']}+{url}@{vcs['commit_id']}"
         return f"{url}#subdirectory={origin['subdirectory']}" if "subdirectory" in origin else url
     return None
