@@ -10,7 +10,8 @@ static int count(int *gpus) { *gpus = 1; return 0; }
 static int name(char *text) { strcpy(text, "Mock GPU"); return 0; }
 static int attribute(int *value, int which) { *value = which == 75 ? 8 : 6; return 0; }
 static int succeed(void) { return 0; }
-int cuGetProcAddress_v2(const char *symbol, void **function, int needed) {
+int cuGetProcAddress_v2(const char *symbol, void **function, int needed, long flags, int *status) {
+    if (status) *status = needed > VERSION ? 2 : 0;
     *function = needed > VERSION ? 0
         : !strcmp(symbol, "cuDriverGetVersion") ? (void *) cuDriverGetVersion
         : !strcmp(symbol, "cuDeviceGetCount") ? (void *) count
