@@ -80,9 +80,14 @@ def _as_bool(writer: Writer, mask: ir.Value) -> ir.Value:
     return mask if mask.dtype == ir.DataType.BOOL else writer.add("Cast", mask, to=ir.DataType.BOOL)
 
 
-def _check_covers(known: Known, mask: ir.Value, data: ir.Value) -> None:
+def _covers(known: Known, mask: ir.Value, data: ir.Value) -> bool:
+    """Return whether the mask has the sizes of the data's first axes, as far as they are known."""
     pairs = zip(known.sizes(mask), known.sizes(data), strict=False)
-    if any(None not in pair and pair[0] != pair[1] for pair in pairs):
+    return all(None in pair or pair[0] == pair[1] for pair in pairs)
+
+
+def _check_covers(known: Known, mask: ir.Value, data: ir.Value) -> None:
+    if not _covers(known, mask, data):
         raise Declined(f"its mask has another shape than '{data.name}'")
 
 
@@ -110,8 +115,8 @@ def _before_spreading(mask: ir.Value, known: Known) -> ir.Value:
         if sorted(axis % after for axis in known.integers(step.inputs[1]) or ()) != list(range(before, after)):
             break
         rows = inputs_of(step)[0]
-    _check_covers(known, rows, mask)
-    return rows
+    # A mask that is broadcast in any other way selects elements, not rows.
+    return rows if _covers(known, rows, mask) else mask
 
 
 def _is_same(one: ir.Value | None, other: ir.Value | None, steps: int = _COMPARED_STEPS) -> bool:

@@ -9,6 +9,7 @@ NUMBERS = {"zero": f32(0), "first": i64(0), "start": i64([0]), "last": i64([-1])
 ELEMENTS = "mask = Greater(x, zero) spread = Greater(x, zero) width = Slice(four, start, start)"
 ROWS = """column = Gather<axis = 2>(x, first) mask = Greater(column, zero) width = Identity(four)
     tall = Unsqueeze(mask, last) shape = Shape(x) spread = Expand(tall, shape)"""
+BROADCAST = "column = Gather<axis = 2>(x, start) mask = Greater(column, zero) s = Shape(x) spread = Expand(mask, s)"
 # How each way of exporting gets from the values to the scatter.
 ENDINGS = {
     "plain": "y = ScatterND(x, places, values)",
@@ -59,6 +60,7 @@ def test_a_function_of_the_selected_values(tmp_path, mask, values, ending):
         (ELEMENTS, "values = Identity(zero)", "dynamo"),
         (ROWS, "values = Identity(row)", "dynamo"),
         (ROWS, "values = Identity(other)", "torchscript"),
+        (BROADCAST, "values = Identity(other)", "torchscript"),
         (ROWS, "like = Shape(chosen) values = ConstantOfShape<value = float[1] {3}>(like)", "plain"),
     ],
 )
