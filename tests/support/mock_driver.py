@@ -14,6 +14,7 @@ int cuGetProcAddress_v2(const char *symbol, void **function, int needed, long fl
     if (status) *status = needed > VERSION ? 2 : 0;
     *function = needed > VERSION ? 0
         : !strcmp(symbol, "cuDriverGetVersion") ? (void *) cuDriverGetVersion
+        : !strcmp(symbol, "cuGetProcAddress") ? (void *) cuGetProcAddress_v2
         : !strcmp(symbol, "cuDeviceGetCount") ? (void *) count
         : !strcmp(symbol, "cuDeviceGetName") ? (void *) name
         : !strcmp(symbol, "cuDeviceGetAttribute") ? (void *) attribute : (void *) succeed;
