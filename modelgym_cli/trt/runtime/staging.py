@@ -1,7 +1,4 @@
-"""Copies an input into pinned memory, on several threads if it is large.
-
-One core copies a batch of images in about the time that the GPU takes to classify it.
-"""
+"""Copies an input into pinned memory, on several threads if it is large."""
 
 import os
 from concurrent.futures import ThreadPoolExecutor
@@ -10,10 +7,11 @@ import numpy as np
 
 from modelgym_cli.tensors.feeds import Array
 
-_MOST_PARTS = min(6, os.cpu_count() or 1)
-# Waking a thread takes about as long as copying a quarter of this.
+# More than three gained nothing on a batch of images.
+_MOST_PARTS = min(3, os.cpu_count() or 1)
+# A smaller part would not repay waking a thread.
 _SMALLEST_PART_BYTES = 3 * 2**18
-_copiers = ThreadPoolExecutor(8, thread_name_prefix="mgym-copy")
+_copiers = ThreadPoolExecutor(4, thread_name_prefix="mgym-copy")
 
 
 def stage(pinned: Array, array: Array) -> None:
