@@ -46,7 +46,8 @@ def keeps_config(path: Path, model: TritonModel, serving: Serving, choice: str |
     """Return whether an existing config stays. Raise an error if it cannot, and the user has not said to replace it."""
     if choice == "replace" or not path.exists():
         return False
-    content = path.read_bytes()
+    # An editor on Windows, or git, may have changed the line ends of the comments that are looked for.
+    content = path.read_bytes().replace(b"\r\n", b"\n")
     if choice is None and model.stamp not in content:
         raise InputError(
             f"{path} was not written for an engine with these inputs, outputs and profiles.",

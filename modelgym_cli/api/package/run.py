@@ -19,6 +19,8 @@ from modelgym_cli.trt.runtime.plan import check_is_plan
 _log = logging.getLogger(__name__)
 
 _CONFIG_CHOICES = ("keep", "replace")
+# Triton reads a repository from these stores.
+_CLOUD_SCHEMES = ("s3:", "gs:", "as:")
 
 
 @dataclass(frozen=True)
@@ -89,6 +91,10 @@ def package(
     serving = Serving(warmup=warmup, cuda_graphs=cuda_graphs, instances=instances, max_batch=max_batch)
     _refuse_unused(serving, options, raw=raw)
     is_engine = _is_engine(path, raw=raw)
+    folder = Path(triton, name)
+    check_outputs([folder / CONFIG_FILE], [path])
+    if folder.parts[0] in _CLOUD_SCHEMES:
+        _log.warning("mgym does not upload, so %s is a folder on this machine. Copy it to the bucket.", folder)
     if raw:
         # It loads the onnx package and the tokenizer, which a plan does without.
         from modelgym_cli.api.package.raw import raw_model
@@ -97,8 +103,6 @@ def package(
     else:
         model = plan_model(path, name, serving)
     verified = _check_verdict(path) if is_engine else None
-    folder = Path(triton, name)
-    check_outputs([folder / CONFIG_FILE], [path])
     with folder_lock(folder):
         is_kept = keeps_config(folder / CONFIG_FILE, model, serving, choice)
         if not is_kept:

@@ -3,11 +3,29 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from google.protobuf.text_format import ParseInteger
+
 from modelgym_cli.errors import listing
 from modelgym_cli.formats.triton.config import TENSORRT, TYPES, TritonConfig
 from modelgym_cli.formats.triton.pbtxt import Message, parse
 from modelgym_cli.tensors.profiles import Profile
 from modelgym_cli.tensors.signature import TensorSpec
+
+# Triton's DataType in order, since a config may give a type by its number.
+_TYPE_NAMES = "INVALID BOOL UINT8 UINT16 UINT32 UINT64 INT8 INT16 INT32 INT64 FP16 FP32 FP64 STRING BF16"
+_TYPES_BY_NUMBER = {str(number): f"TYPE_{name}" for number, name in enumerate(_TYPE_NAMES.split())}
+_UNSTATED_TYPE = "TYPE_INVALID"
+_FLOATS = {"TYPE_FP16", "TYPE_FP32", "TYPE_FP64"}
+_TRUE = ("true", "True", "t", "1")
+_OWN_TENSORS = {
+    "input": (
+        "batch_input.target_name",
+        "sequence_batching.control_input.name",
+        "sequence_batching.state.input_name",
+    ),
+    "output": ("batch_output.target_name", "sequence_batching.state.output_name"),
+}
+"""The fields that name tensors which Triton itself fills or takes, so that no client sees them as the model does."""
 
 
 class KeptConfig:
@@ -23,9 +41,10 @@ class KeptConfig:
         self._fields = parse(text)
         self._wanted = wanted
         self._profiles = profiles
-        self.max_batch_size = int(_last(self._fields, "max_batch_size", "0"))
+        self.max_batch_size = ParseInteger(_last(self._fields, "max_batch_size", "0"), is_signed=True)
         groups = _all(self._fields, "instance_group", dict)
         self._named_profiles = {int(name) for group in groups for name in _all(group, "profile", str)} or {0}
+        self._is_batched = self.max_batch_size > 0 or (wanted.backend == TENSORRT and self._implies_batching())
 
     def faults(self) -> Iterator[str]:
         """Yield each reason why the model would not load, or would fail good requests."""
@@ -41,8 +60,6 @@ class KeptConfig:
             yield f"its name is not '{wanted.name}'"
         if wanted.backend == TENSORRT:
             yield from self._profile_faults()
-        elif not self.max_batch_size:
-            yield "it has no max_batch_size"
         yield from self._tensor_faults("input", wanted.inputs)
         yield from self._tensor_faults("output", wanted.outputs)
 
@@ -54,6 +71,15 @@ class KeptConfig:
             if number not in self._named_profiles or 0 < self.max_batch_size < fewest:
                 unused.append(number)
         return unused
+
+    def _implies_batching(self) -> bool:
+        """Whether a stated shape lacks one axis, from which the TensorRT backend completes `max_batch_size`."""
+        ranks = {spec.name: len(spec.axes) for spec in (*self._wanted.inputs, *self._wanted.outputs)}
+        for tensor in (*_all(self._fields, "input", dict), *_all(self._fields, "output", dict)):
+            dims = _dims(tensor)
+            if _is_ragged(tensor) or (dims and len(dims) + 1 == ranks.get(_last(tensor, "name", ""))):
+                return True
+        return False
 
     def _profile_faults(self) -> Iterator[str]:
         if missing := sorted(self._named_profiles - set(range(len(self._profiles)))):
@@ -69,29 +95,50 @@ class KeptConfig:
     def _tensor_faults(self, role: str, specs: Sequence[TensorSpec]) -> Iterator[str]:
         stated = {_last(tensor, "name", ""): tensor for tensor in _all(self._fields, role, dict)}
         actual = {spec.name: spec for spec in specs}
+        own = {name for path in _OWN_TENSORS[role] for name in _strings_at(self._fields, path)}
+        yield from (f"the model has no {role} '{name}'" for name in sorted({*stated, *own} - actual.keys()))
         for name, tensor in stated.items():
             if name in actual:
-                yield from self._faults_of(tensor, actual[name])
-            else:
-                yield f"the model has no {role} '{name}'"
-        if stated or self._wanted.backend != TENSORRT:
-            missing = actual.keys() - stated.keys() - set(self._wanted.optional_inputs)
+                yield from self._type_faults(tensor, actual[name])
+                if name not in own:
+                    yield from self._shape_faults(tensor, actual[name])
+        # The TensorRT backend needs every tensor, but fills in an empty list. A pipeline gives the outputs listed.
+        is_plan = self._wanted.backend == TENSORRT
+        needs_all = bool(stated) if is_plan else role == "input" or not stated
+        if needs_all:
+            missing = actual.keys() - stated.keys() - own - set(self._wanted.optional_inputs)
             yield from (f"it lacks the {role} '{name}'" for name in sorted(missing))
 
-    def _faults_of(self, tensor: Message, spec: TensorSpec) -> Iterator[str]:
-        if (dtype := _last(tensor, "data_type", TYPES[spec.dtype])) != TYPES[spec.dtype]:
-            yield f"'{spec.name}' is {dtype} there and {TYPES[spec.dtype]} in the model"
-        reshapes = _all(tensor, "reshape", dict)
-        dims = [int(size) for size in (_all(reshapes[-1], "shape", str) if reshapes else _all(tensor, "dims", str))]
-        if reshapes and not dims and not self.max_batch_size:
+    def _type_faults(self, tensor: Message, spec: TensorSpec) -> Iterator[str]:
+        written = _last(tensor, "data_type", _UNSTATED_TYPE)
+        stated, actual = _TYPES_BY_NUMBER.get(written, written), TYPES[spec.dtype]
+        if self._wanted.backend == TENSORRT:
+            fits = stated in (actual, _UNSTATED_TYPE)
+        else:
+            # A pipeline's answers are cast to the config's type.
+            fits = stated == actual or {stated, actual} <= _FLOATS
+        if not fits:
+            yield f"'{spec.name}' is {stated} there and {actual} in the model"
+
+    def _shape_faults(self, tensor: Message, spec: TensorSpec) -> Iterator[str]:
+        dims = _dims(tensor)
+        if dims is None:
+            return
+        if _is_ragged(tensor):
+            # Triton joins such requests end to end, with no batch axis.
+            shape = [-1]
+        elif spec.holds_shape and self._is_batched and dims:
+            # Triton puts the batch size before the values.
+            shape = [dims[0] + 1]
+        else:
+            shape = [-1, *dims] if self._is_batched else dims
+        if not shape:
             yield f"'{spec.name}' has an empty reshape, which Triton takes only with batching"
-        elif (reshapes or dims) and not self._fits(dims, spec):
-            shape = [-1, *dims] if self.max_batch_size else dims
+        elif not self._fits(shape, spec):
             yield f"'{spec.name}' is {shape} there and {spec.shape_text()} in the model"
 
-    def _fits(self, dims: list[int], spec: TensorSpec) -> bool:
+    def _fits(self, shape: list[int], spec: TensorSpec) -> bool:
         """Whether the model takes a stated shape, which may fix a dynamic axis at a size that some profile has."""
-        shape = [-1, *dims] if self.max_batch_size else dims
         axes = spec.axes or (1,)
         if len(shape) != len(axes):
             return False
@@ -104,6 +151,25 @@ class KeptConfig:
             all(size == -1 or low <= size <= high for low, size, high in zip(each.min, shape, each.max, strict=True))
             for each in ranges
         )
+
+
+def _dims(tensor: Message) -> list[int] | None:
+    """Return the shape in which the model sees one row, or None if the config does not say."""
+    reshapes = _all(tensor, "reshape", dict)
+    sizes = _all(reshapes[-1], "shape", str) if reshapes else _all(tensor, "dims", str)
+    return [ParseInteger(size, is_signed=True, is_long=True) for size in sizes] if reshapes or sizes else None
+
+
+def _is_ragged(tensor: Message) -> bool:
+    return _last(tensor, "allow_ragged_batch", "") in _TRUE
+
+
+def _strings_at(message: Message, path: str) -> list[str]:
+    """Return every value of a field that is given by a dotted path."""
+    name, _, rest = path.partition(".")
+    if not rest:
+        return _all(message, name, str)
+    return [value for inner in _all(message, name, dict) for value in _strings_at(inner, rest)]
 
 
 def _all(message: Message, name: str, kind: type) -> list[Any]:

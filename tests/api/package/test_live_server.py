@@ -191,6 +191,18 @@ def test_a_text_on_which_the_model_itself_fails_takes_no_other_with_it(live, ser
     np.testing.assert_array_equal(responses[0]["logits"], [table[[2, 4, 5, 3]], [*table[[2, 6, 3]], [0, 0, 0]]])
 
 
+def test_a_config_tuned_by_hand_is_kept_and_serves(live, serve):
+    answering.lookup(graphs.normal(20, 3), "batch, 3", "logits = ReduceSum<keepdims = 0>(rows, axis1)")
+    (live.repository / "m").mkdir()
+    (live.repository / "m/config.pbtxt").write_text("""backend: "python"  # No batching, and one output of three.
+        input { name: "text" data_type: 13 dims: [-1, 0x1] }
+        output { name: "scores" data_type: TYPE_FP16 dims: [-1, 3] }""")
+    serve("m.onnx", "--raw", "--task=text-classification", "--config=keep")
+    ((name, scores),) = live.infer("m", text=["a b", "c"]).items()
+    assert (name, scores.dtype) == ("scores", np.float16)
+    np.testing.assert_allclose(scores.sum(axis=1), [1, 1], atol=2e-3)
+
+
 def test_pairs(live, serve):
     answering.lookup(graphs.normal(20, 1), "batch, 1", "logits = ReduceSum<keepdims = 0>(rows, axis1)")
     serve("m.onnx", "--raw", "--task=reranking", "--warmup")

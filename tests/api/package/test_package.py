@@ -122,6 +122,15 @@ def test_a_kept_config_is_checked_against_the_engine(mgym):
     assert config.read_text() == BY_HAND
 
 
+def test_a_stamp_outlives_windows_line_ends_and_a_bucket_is_not_mistaken(mgym):
+    mgym("build", graphs.mlp("m.onnx"))
+    mgym(*PACKAGE, "--warmup")
+    config = Path("repo/m/config.pbtxt")
+    config.write_bytes(config.read_bytes().replace(b"\n", b"\r\n"))
+    assert mgym(*PACKAGE, "--warmup", "--json").json["config_written"] is False
+    assert "does not upload" in mgym("package", "m.engine", "--triton=s3://bucket/models").stderr
+
+
 def test_settings_are_never_dropped_for_a_config_that_stays(mgym, read_config):
     mgym("build", graphs.mlp("m.onnx"), "--pin=batch=8", "--pin=batch=64")
     warnings = mgym(*PACKAGE).stderr
