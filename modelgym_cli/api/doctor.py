@@ -2,7 +2,7 @@
 
 import platform
 from collections.abc import Callable, Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from importlib import metadata
 from typing import Any, TypeVar
 
@@ -16,8 +16,9 @@ T = TypeVar("T")
 
 _CORE_PACKAGES = ("numpy", "onnx", "onnx-ir", "onnxscript", "onnxruntime")
 _EXPORT_PACKAGES = ("torch", "transformers")
-_DATA_PACKAGES = ("tokenizers", "pillow", "soundfile", "soxr")
-_PACKAGES = (*_CORE_PACKAGES, *_EXPORT_PACKAGES, *_DATA_PACKAGES, "cuda-bindings")
+_DATA_PACKAGES = ("tokenizers", "pillow")
+_AUDIO_PACKAGES = ("soundfile", "soxr")
+_PACKAGES = (*_CORE_PACKAGES, *_EXPORT_PACKAGES, *_DATA_PACKAGES, *_AUDIO_PACKAGES, "cuda-bindings")
 # PyPI's PyTorch is built for CUDA 13, and would bring cuda-bindings 13 with it.
 _TORCH_FOR_CUDA_12 = "--extra-index-url https://download.pytorch.org/whl/cpu"
 
@@ -87,7 +88,7 @@ def diagnose(*, sdk: str | None = None, device: int = 0) -> Diagnosis:
         gpu=gpu if isinstance(gpu, Gpu) else None,
         abilities=(
             _from_packages("export", _EXPORT_PACKAGES, _export_command(host), versions),
-            _from_packages("read text and images", _DATA_PACKAGES, install_command("data"), versions),
+            _reading(versions),
             _from_packages("check graphs", ("onnxruntime",), install_command(""), versions),
             _building(loaded, too_new or gpu),
             _running(loaded, too_new or gpu, caveat),
@@ -127,6 +128,16 @@ def _from_packages(name: str, needed: tuple[str, ...], command: str, versions: M
     *others, last = needed
     packages = f"{', '.join(others)} and {last}" if others else last
     return Ability(name, True, f"with {packages}")
+
+
+def _reading(versions: Mapping[str, str | None]) -> Ability:
+    """Return whether text and images can be read. Audio's packages come in the same extra, and are only a caveat."""
+    command = install_command("data")
+    ability = _from_packages("read text and images", _DATA_PACKAGES, command, versions)
+    missing = [package for package in _AUDIO_PACKAGES if not versions[package]]
+    if ability.available and missing:
+        return replace(ability, hint=f"Audio needs {' and '.join(missing)} too: {command}")
+    return ability
 
 
 def _building(sdk: Sdk | UnavailableError, gpu: Gpu | UnavailableError) -> Ability:

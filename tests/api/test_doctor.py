@@ -11,12 +11,13 @@ from modelgym_cli.trt.host import Host
 
 
 @pytest.mark.parametrize("missing", ["tokenizers", "pillow", "soundfile", "soxr"])
-def test_reading_data_needs_each_package_of_the_data_extra(monkeypatch, missing):
+def test_reading_text_and_images_does_not_depend_on_audio(monkeypatch, missing):
     monkeypatch.setattr(doctor, "_installed_version", lambda package: None if package == missing else "1.0")
     abilities = {ability.name: ability for ability in diagnose().abilities}
     reading = abilities["read text and images"]
-    assert not reading.available
-    assert reading.detail == f"Not installed: {missing}."
+    is_for_audio = missing in ("soundfile", "soxr")
+    assert reading.available is is_for_audio
+    assert missing in (reading.hint if is_for_audio else reading.detail)
     assert "[data]" in reading.hint
 
 
