@@ -31,7 +31,10 @@ def check_outputs(outputs: Iterable[Path], inputs: Iterable[Path] = ()) -> None:
         for other, role in roles.items():
             if _same_file(output, other):
                 raise InputError(f"The output {output} is also {role}.", "Choose another name for it.")
-        _check_writable(output)
+        try:
+            _check_writable(output)
+        except OSError as error:
+            raise write_error(output, error) from error
         roles[output] = "another output"
 
 
@@ -49,6 +52,8 @@ def _check_writable(output: Path) -> None:
     folder = next(parent for parent in output.absolute().parents if parent.exists())
     if not folder.is_dir() or not os.access(folder, os.W_OK):
         raise InputError(f"Cannot write {output}: {folder} is not a writable folder.", "Choose another output path.")
+    # Root has every permission, even where a file system takes no new file.
+    tempfile.TemporaryFile(dir=folder).close()
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -5,11 +5,12 @@ import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 
 from modelgym_cli import InputError, UnavailableError
-from modelgym_cli.files.outputs import atomic_write, folder_lock
+from modelgym_cli.files.outputs import atomic_write, check_outputs, folder_lock
 
 HOLD_THE_LOCK = """import pathlib, time
 from modelgym_cli.files.outputs import folder_lock
@@ -75,3 +76,9 @@ def test_work_goes_on_where_the_file_system_has_no_locks(tmp_path, monkeypatch):
     with folder_lock(tmp_path), atomic_write(tmp_path / "out") as file:
         file.write(b"new")
     assert list(tmp_path.iterdir()) == [tmp_path / "out"]
+
+
+@pytest.mark.parametrize("output", ["/proc/report.json", "a" * 300], ids=["takes no file", "too long"])
+def test_a_place_that_only_seems_writable_is_refused_before_the_work(output):
+    with pytest.raises(InputError, match="Cannot write"):
+        check_outputs([Path(output)])
