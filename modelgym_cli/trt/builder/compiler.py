@@ -113,7 +113,11 @@ class Compiler:
     def check_profiles(self, profiles: Sequence[Profile]) -> None:
         """Refuse a range of shapes on a DLA. With GPU fallback, TensorRT would move the whole model to the GPU."""
         general = profiles[0]
-        if self._settings.dla_core is None or is_exact(general):
+        if self._settings.dla_core is None:
+            return
+        if is_exact(general):
+            if any(pin != general for pin in profiles[1:]):
+                raise InputError("A DLA takes one exact shape, and a pin adds another.", "Drop --pin.")
             return
         ranges = listing(f"'{name}' is {bounds}" for name, bounds in general.items() if bounds.min != bounds.max)
         shapes = ",".join(f"{name}:{shape_text(bounds.opt)}" for name, bounds in general.items())

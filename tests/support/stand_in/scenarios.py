@@ -105,6 +105,7 @@ def test_dla(mgym, monkeypatch):
     flags = ("--dla-core", 1, "--gpu-fallback")
     refusal = mgym("build", "m.onnx", *flags, code=2).stderr
     assert "one exact shape" in refusal
+    assert "Drop --pin" in mgym("build", "m.onnx", *flags, "--batch-size=1", "--pin=batch=4", code=2).stderr
     assert not Path("m.engine").exists()
     settings = mgym("build", "m.onnx", *flags, *refusal.split()[-2:], "--verify", "--json").json["settings"]
     assert settings["dla_core"] == 1
