@@ -13,7 +13,7 @@ from modelgym_cli.errors import InputError
 DataSource = str | os.PathLike[str] | Iterable[Mapping[str, Any]]
 
 # mgym writes files with these suffixes, so in a data folder they are not samples.
-_OUTPUT_SUFFIXES = frozenset({".cache", ".engine", ".xml"})
+_OUTPUT_SUFFIXES = frozenset({".cache", ".engine", ".verified", ".xml"})
 
 
 @dataclass(frozen=True)
