@@ -18,7 +18,13 @@ def test_a_text_classifier_from_a_folder(mgym):
     assert names(result["inputs"]) == ["input_ids", "attention_mask", "token_type_ids"]
     assert result["outputs"] == [{"name": "logits", "dtype": "float32", "shape": ["batch", 2]}]
     recorded = mgym("inspect", "model.onnx", "--json").json["export"]
-    assert recorded["axis_limits"]["sequence"] == {"min": 1, "max": 160, "default": 128, "default_max": None}
+    assert recorded["axis_limits"]["sequence"] == {
+        "min": 1,
+        "max": 160,
+        "default": 128,
+        "default_max": None,
+        "multiple": 1,
+    }
     assert recorded["value_ranges"]["input_ids"]["high"] == 99
     assert recorded["value_ranges"]["token_type_ids"]["high"] == 1
     assert Path(recorded["processor"], "tokenizer.json").exists()
@@ -29,11 +35,11 @@ def test_a_text_classifier_from_a_folder(mgym):
 def test_a_new_head_is_named_and_seeded(mgym):
     folder = checkpoints.save("bert", model_class="BertForMaskedLM")
     flags = ("--task", "text-classification", "--no-dynamic-seq", "--no-dynamic-batch", "--seq-len", 16)
-    for name in ("a.onnx", "b.onnx"):
+    for name in ("a/m.onnx", "b/m.onnx"):
         outcome = mgym("export", "--model", folder, "-o", name, *flags, "--json")
         assert "classifier.weight" in outcome.stderr
     assert outcome.json["inputs"][0]["shape"] == [1, 16]
-    assert Path("a.onnx").read_bytes() == Path("b.onnx").read_bytes()
+    assert Path("a/m.onnx").read_bytes() == Path("b/m.onnx").read_bytes()
 
 
 @pytest.mark.parametrize("architecture", ["roberta", "distilbert", "llama", "vit", "resnet"])

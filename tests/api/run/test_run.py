@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import time
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -166,7 +167,11 @@ def test_a_filter_with_no_torch_whose_reader_leaves():
 
 def test_ctrl_c_leaves_nothing():
     command = [*RUN, answering.encoder(), "--data", "-", "-o", "out/v.npy"]
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
+    # A shell makes its background jobs, and so their children, ignore Ctrl-C.
+    hear = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+    with subprocess.Popen(
+        command, stdin=subprocess.PIPE, stderr=subprocess.PIPE, text=True, preexec_fn=hear
+    ) as process:
         process.stdin.write("a b\n" * 10_000)
         process.stdin.flush()
         while not list(Path("out").glob(".*.partial")):
