@@ -43,12 +43,14 @@ if TYPE_CHECKING:
     from modelgym_cli.api.selftest.run import self_test
     from modelgym_cli.api.verify.results import Location, StageResult, VerifyResult
     from modelgym_cli.api.verify.run import verify
+    from modelgym_cli.cli.project_keys import make
     from modelgym_cli.formats.manifest import Manifest
     from modelgym_cli.formats.rewrite_report import PrecisionReport
     from modelgym_cli.formats.self_test import SelfTestReport, SelfTestRow, read_self_test
     from modelgym_cli.formats.tables.reading import read_table
     from modelgym_cli.formats.tables.table import Table
     from modelgym_cli.metrics.results import OutputResult
+    from modelgym_cli.project.results import MakeResult, TargetResult
     from modelgym_cli.tasks.answers import Classification, Detection, Entity
     from modelgym_cli.tensors.runner import Runner
     from modelgym_cli.tensors.signature import TensorSpec
@@ -73,6 +75,7 @@ _LAZY = {
     "ExportResult": "api.export",
     "Latency": "api.bench.results",
     "Location": "api.verify.results",
+    "MakeResult": "project.results",
     "Manifest": "formats.manifest",
     "OnnxExporter": "api.export",
     "OnnxInfo": "api.inspect.models",
@@ -87,6 +90,7 @@ _LAZY = {
     "StageResult": "api.verify.results",
     "Table": "formats.tables.table",
     "TableInfo": "api.inspect.tables",
+    "TargetResult": "project.results",
     "TensorRTBuilder": "api.build",
     "TensorSpec": "tensors.signature",
     "Timing": "api.bench.results",
@@ -97,6 +101,7 @@ _LAZY = {
     "diagnose": "api.doctor",
     "evaluate": "api.evaluate.run",
     "inspect_file": "api.inspect.run",
+    "make": "cli.project_keys",
     "package": "api.package",
     "read_benchmark": "api.bench.results",
     "read_self_test": "formats.self_test",
@@ -131,6 +136,7 @@ __all__ = [
     "InputError",
     "Latency",
     "Location",
+    "MakeResult",
     "Manifest",
     "MgymError",
     "MissingDependencyError",
@@ -152,6 +158,7 @@ __all__ = [
     "StageResult",
     "Table",
     "TableInfo",
+    "TargetResult",
     "TensorRTBuilder",
     "TensorSpec",
     "Timing",
@@ -165,6 +172,7 @@ __all__ = [
     "diagnose",
     "evaluate",
     "inspect_file",
+    "make",
     "package",
     "read_benchmark",
     "read_self_test",

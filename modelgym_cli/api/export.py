@@ -8,13 +8,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from modelgym_cli import progress
-from modelgym_cli.errors import InputError, choices_hint, listing, require
+from modelgym_cli.api.export_record import ExportRecord
+from modelgym_cli.errors import InputError, listing, require
 from modelgym_cli.export.request import ExportRequest
 from modelgym_cli.files.inputs import StrPath
 from modelgym_cli.files.outputs import check_outputs, remove_if_empty
 from modelgym_cli.formats.export_metadata import ExportMetadata
 from modelgym_cli.settings.dynamic_axes import DynamicAxes, DynamicAxis, parse_dynamic_axes
-from modelgym_cli.settings.export import Exporter
+from modelgym_cli.settings.export import exporter_named
 from modelgym_cli.tensors.profiles import DEFAULT_SEQ_LEN
 from modelgym_cli.tensors.signature import TensorSpec
 
@@ -48,6 +49,8 @@ class ExportResult:
     """For an encoder-decoder model, the encoder and the decoder. The fields above are then the encoder's."""
     exporter: str = "dynamo"
     """The exporter that traced the model: "dynamo" or "torchscript"."""
+    skipped: bool = False
+    """Whether the file was already there, exported from the same model with the same settings."""
 
     def __fspath__(self) -> str:
         return str(self.output)
@@ -68,6 +71,7 @@ class ExportResult:
             "exporter": self.exporter,
             "axis_limits": {axis: asdict(limit) for axis, limit in self.metadata.axis_limits.items()},
             "parts": [part.to_json() for part in self.parts],
+            "skipped": self.skipped,
         }
 
 
@@ -89,8 +93,7 @@ class OnnxExporter:
     """One of "dynamo", "torchscript", or "auto", which tries them in that order. None means the last."""
 
     def __post_init__(self) -> None:
-        if self.exporter is not None and self.exporter.lower() not in list(Exporter):
-            raise InputError(f"--exporter is '{self.exporter}'.", choices_hint(self.exporter, Exporter, "Exporters"))
+        exporter_named(self.exporter)
         if self.seq_len is not None and self.seq_len < 1:
             raise InputError(f"--seq-len is {self.seq_len}.", f"Give 1 or more, such as {DEFAULT_SEQ_LEN}.")
 
@@ -154,6 +157,7 @@ class OnnxExporter:
         with_cache: bool = False,
         dynamic_axes: DynamicAxes | None = None,
         exporter: str | None = None,
+        skip_unchanged: bool = False,
     ) -> ExportResult:
         """Export a Hub id, a model folder, a `.pt2` archive or `file.py:factory`.
 
@@ -176,6 +180,8 @@ class OnnxExporter:
             with_cache: Give a decoder its key and value cache as inputs and outputs.
             dynamic_axes: More axes that may vary: a dict as for `export`, or strings such as "images:2=height".
             exporter: "dynamo", "torchscript", or "auto", which tries them in that order. None means "auto".
+            skip_unchanged: Keep the file if an export with this argument made it from the same files or Hub commit,
+                with the same settings and the same mgym. A factory always runs.
 
         Raises:
             ToolError: PyTorch cannot trace the model.
@@ -183,10 +189,6 @@ class OnnxExporter:
         """
         instance = cls(opset, dynamic_batch, dynamic_seq, seq_len, dynamic_image_size, exporter)
         stated = parse_dynamic_axes(dynamic_axes)
-        require("torch", "export", "Exporting")
-        from modelgym_cli.export.quiet import quiet_libraries
-        from modelgym_cli.export.sources import open_jobs, source_files
-
         request = ExportRequest(
             source=str(model_id),
             task=task,
@@ -198,11 +200,21 @@ class OnnxExporter:
             seq_len=seq_len,
             dynamic_seq=dynamic_seq,
         )
+        record = ExportRecord.of(Path(output_path), request, [instance, stated]) if skip_unchanged else None
+        if record and (earlier := record.recall(ExportResult)):
+            return replace(earlier, skipped=True)
+        require("torch", "export", "Exporting")
+        from modelgym_cli.export.quiet import quiet_libraries
+        from modelgym_cli.export.sources import open_jobs, source_files
+
         check_outputs([Path(output_path)], source_files(request.source))
         with ExitStack() as stack:
             with quiet_libraries(), progress.task(f"Loading {model_id}"):
                 jobs = stack.enter_context(open_jobs(request))
-            return instance._export_jobs(jobs, Path(output_path), stated)
+            result = instance._export_jobs(jobs, Path(output_path), stated)
+        if record:
+            record.save(result, [part.output for part in result.parts or (result,)])
+        return result
 
     def _export_jobs(self, jobs: Sequence["ExportJob"], output: Path, stated: Sequence[DynamicAxis]) -> ExportResult:
         from modelgym_cli.export.job import axis_names
@@ -225,7 +237,7 @@ class OnnxExporter:
         from modelgym_cli.export.parity import check_parity
         from modelgym_cli.export.tracing import trace
 
-        exporter = Exporter((self.exporter or Exporter.AUTO).lower())
+        exporter = exporter_named(self.exporter)
         with progress.task(f"Tracing the {job.component or 'model'}"):
             traced = trace(job, self.opset, self.dynamic_batch, self.dynamic_seq, exporter)
         if traced.new_weights:

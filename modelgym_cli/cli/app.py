@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperGroup
 
-from modelgym_cli.cli import bench, build, calibrate, doctor, eval, export, inspect, package, run, tune, verify
+from modelgym_cli.cli import bench, build, calibrate, doctor, eval, export, inspect, make, package, run, tune, verify
 from modelgym_cli.cli.groups import with_groups
 from modelgym_cli.cli.supervisor import supervised
 from modelgym_cli.cli.terminal import Terminal
@@ -27,6 +27,7 @@ _COMMANDS = (
     eval.eval,
     bench.bench,
     tune.tune,
+    make.make,
     package.package,
     doctor.doctor,
 )

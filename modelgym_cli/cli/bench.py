@@ -53,7 +53,7 @@ def bench(
     terminal: TerminalOptions,
 ) -> None:
     """Time a model on ONNX Runtime, TensorRT and PyTorch."""
-    sizes = _parse_batch_sizes(batch_sizes or [])
+    sizes = parse_batch_sizes(batch_sizes or [])
     from modelgym_cli.api.bench import run
 
     with terminal.watching():
@@ -79,7 +79,8 @@ def bench(
     terminal.show(result, lambda timed: _render(timed, terminal.verbose))
 
 
-def _parse_batch_sizes(texts: list[str]) -> list[int]:
+def parse_batch_sizes(texts: list[str]) -> list[int]:
+    """Read the text of each --batch-sizes."""
     if not texts:
         return []
     words = [word.strip() for word in ",".join(texts).split(",")]

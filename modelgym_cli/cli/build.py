@@ -94,7 +94,7 @@ def build(
         io_dtype=io.io_dtype,
         cut_at=edits.cut_at,
         freeze=edits.freeze,
-        meta=_parse_meta(meta or ()),
+        meta=parse_meta(meta or ()),
         sdk=target.sdk,
         device=target.device,
     )
@@ -115,7 +115,8 @@ def build(
         raise typer.Exit(CheckFailedError.exit_code)
 
 
-def _parse_meta(texts: Iterable[str]) -> dict[str, str]:
+def parse_meta(texts: Iterable[str]) -> dict[str, str]:
+    """Read the text of each --meta."""
     pairs: dict[str, str] = {}
     for text in texts:
         key, equals, value = text.partition("=")

@@ -68,6 +68,9 @@ def export(
     trust_remote_code: Annotated[
         bool, option(None, "--trust-remote-code", help="Run Python code that comes with the model.")
     ] = False,
+    skip_unchanged: Annotated[
+        bool, option(None, "--skip-unchanged", help="Keep the file if it came from the same model and flags.")
+    ] = False,
     terminal: TerminalOptions,
 ) -> None:
     """Export a Hugging Face or PyTorch model to ONNX, and check it against PyTorch."""
@@ -90,6 +93,7 @@ def export(
             with_cache=with_cache,
             dynamic_axes=dynamic_axis,
             exporter=exporter,
+            skip_unchanged=skip_unchanged,
         )
     terminal.show(result, _render)
 
@@ -100,7 +104,7 @@ def _render(result: "ExportResult") -> Iterator[RenderableType]:
             yield ""
         details = [part.metadata.task, part.metadata.component, f"opset {part.opset}"]
         summary = ", ".join(detail for detail in details if detail)
-        yield views.headline("Exported", f"{part.output} ({summary})")
+        yield views.headline("Unchanged" if result.skipped else "Exported", f"{part.output} ({summary})")
         yield f"It matches PyTorch on new inputs: relative L2 error {part.relative_l2:.1e}."
         yield from views.tensors(part.inputs, part.outputs)
         for axis, limit in part.metadata.axis_limits.items():

@@ -23,40 +23,41 @@ def with_groups(command: Callable[..., None]) -> Callable[..., None]:
 
     @functools.wraps(command)
     def flat_command(**flags: Any) -> None:
-        _call_with_flags(command, flags)
+        call_with_flags(command, flags)
 
-    parameters = _flag_parameters(command)
+    parameters = flag_parameters(command)
     flat_command.__dict__["__signature__"] = inspect.Signature(list(parameters.values()))
     flat_command.__annotations__ = {name: parameter.annotation for name, parameter in parameters.items()}
     return flat_command
 
 
-def _flag_parameters(function: Callable[..., Any]) -> dict[str, inspect.Parameter]:
+def flag_parameters(function: Callable[..., Any]) -> dict[str, inspect.Parameter]:
     """Return the function's parameters by name, with each group replaced by its flags.
 
     A flag that two groups share appears once.
     """
     flags: dict[str, inspect.Parameter] = {}
     for name, parameter in inspect.signature(function).parameters.items():
-        if group := _group_of(parameter):
-            flags.update(_flag_parameters(group.collect))
+        if group := group_of(parameter):
+            flags.update(flag_parameters(group.collect))
         else:
             flags[name] = parameter.replace(kind=parameter.KEYWORD_ONLY)
     return flags
 
 
-def _call_with_flags(function: Callable[..., Any], flags: dict[str, Any]) -> Any:
+def call_with_flags(function: Callable[..., Any], flags: dict[str, Any]) -> Any:
     """Call a command or a group, after calling each group that it takes."""
     arguments = {}
     for name, parameter in inspect.signature(function).parameters.items():
-        if group := _group_of(parameter):
-            arguments[name] = _call_with_flags(group.collect, flags)
+        if group := group_of(parameter):
+            arguments[name] = call_with_flags(group.collect, flags)
         else:
             arguments[name] = flags[name]
     return function(**arguments)
 
 
-def _group_of(parameter: inspect.Parameter) -> Options | None:
+def group_of(parameter: inspect.Parameter) -> Options | None:
+    """Return the group that a parameter stands for, or None if it is a flag."""
     for mark in get_args(parameter.annotation):
         if isinstance(mark, Options):
             return mark

@@ -5,9 +5,12 @@ import sys
 if sys.version_info >= (3, 11):
     from enum import StrEnum
     from typing import Self
+
+    import tomllib
 else:
     from enum import Enum
 
+    import tomli as tomllib
     from typing_extensions import Self
 
     class StrEnum(str, Enum):
@@ -20,7 +23,7 @@ else:
             return name.lower()
 
 
-__all__ = ["Self", "StrEnum", "format_number"]
+__all__ = ["Self", "StrEnum", "format_number", "tomllib"]
 
 
 def format_number(value: float, style: str) -> str:

@@ -9,7 +9,7 @@ import os
 import signal
 import subprocess
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -53,17 +53,19 @@ class JobRunner:
     """The command that runs a job, to which the job file's path is added."""
     timeout: float
     """The seconds after which a job counts as hung."""
+    place: Callable[[Job, Sequence[Job]], Job] = lambda job, running: job
+    """Gives a job its last arguments as it starts, such as a GPU that the running jobs leave free. Its key stays."""
 
     def run(self, title: str, jobs: Sequence[Job], *, at_once: int = 1, deadline: float = math.inf) -> list[Outcome]:
         """Return each job's outcome, in order. `deadline` is a time on the `time.monotonic` clock."""
-        outcomes = self._earlier_outcomes(jobs)
+        outcomes = self.earlier_outcomes(jobs)
         waiting = [job for job in jobs if job.key not in outcomes]
         running: list[_Running] = []
         try:
             with progress.task(title, len(waiting)) as advance:
                 while (waiting or running) and time.monotonic() < deadline:
                     while waiting and len(running) < at_once:
-                        running.append(self._start(waiting.pop(0)))
+                        running.append(self._start(self.place(waiting.pop(0), [each.job for each in running])))
                     time.sleep(_POLL_SECONDS)
                     for ended in _take_ended(running):
                         outcomes[ended.job.key] = self._finish(ended)
@@ -74,10 +76,18 @@ class JobRunner:
         out_of_time = Outcome.of_error(ToolError(OUT_OF_TIME))
         return [outcomes.get(job.key, out_of_time) for job in jobs]
 
+    def forget(self, job: Job) -> None:
+        """Delete a job's result, so that it runs again."""
+        self._path(job, "result").unlink(missing_ok=True)
+
+    def log_of(self, job: Job) -> str:
+        """Return what a job that has started wrote to stderr."""
+        return self._path(job, "log").read_text(errors="replace")
+
     def _path(self, job: Job, suffix: str) -> Path:
         return self.folder / f"{job.key}.{suffix}"
 
-    def _earlier_outcomes(self, jobs: Sequence[Job]) -> dict[str, Outcome]:
+    def earlier_outcomes(self, jobs: Sequence[Job]) -> dict[str, Outcome]:
         """Return the outcomes from an earlier run that still hold, by the job's key.
 
         A job that printed its whole result has finished, even if its runner did not live to see it.
@@ -115,8 +125,7 @@ class JobRunner:
         try:
             outcome = Outcome(result=json.loads(result_file.read_bytes()), exit_code=exit_code)
         except ValueError:
-            log = self._path(ended.job, "log").read_text(errors="replace")
-            outcome = Outcome.of_error(_cause_of_death(exit_code, log))
+            outcome = Outcome.of_error(_cause_of_death(exit_code, self.log_of(ended.job)))
         # A lack of memory or disk may be gone next time. Any other failure would only come again.
         if outcome.failure and outcome.exit_code != UnavailableError.exit_code:
             with atomic_write(result_file) as file:

@@ -3,6 +3,7 @@
 from dataclasses import asdict, dataclass
 
 from modelgym_cli.compat.python import StrEnum
+from modelgym_cli.errors import InputError, choices_hint
 from modelgym_cli.settings.dynamic_axes import DynamicAxes, dynamic_axis_flags
 from modelgym_cli.settings.flags import flags_for
 
@@ -14,6 +15,13 @@ class Exporter(StrEnum):
     """The first, and if that fails the second."""
     DYNAMO = "dynamo"
     TORCHSCRIPT = "torchscript"
+
+
+def exporter_named(name: str | None) -> Exporter:
+    """Return the exporter that `--exporter` names, in any letter case. None means 'auto'."""
+    if name is not None and name.lower() not in list(Exporter):
+        raise InputError(f"--exporter is '{name}'.", choices_hint(name, Exporter, "Exporters"))
+    return Exporter((name or Exporter.AUTO).lower())
 
 
 @dataclass(frozen=True, kw_only=True)

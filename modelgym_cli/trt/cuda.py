@@ -102,6 +102,14 @@ def find_gpu(index: int = 0) -> Gpu | None:
         return None
 
 
+def all_gpus() -> list[Gpu]:
+    """Describe this machine's usable GPUs, in the order of their indices."""
+    try:
+        return [describe_gpu(index) for index in range(checked(driver().cuDeviceGetCount()))]
+    except UnavailableError:
+        return []
+
+
 class Device:
     """One GPU's primary context, which TensorRT and PyTorch share, and a stream of our own on it."""
 

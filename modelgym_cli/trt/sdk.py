@@ -5,6 +5,7 @@ import importlib.util
 import os
 import re
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 from modelgym_cli.errors import (
@@ -251,6 +252,22 @@ def sdk_choice(choice: str | None) -> str:
     if name not in allowed:
         raise InputError(f"'{name}' is not an SDK.", choices_hint(name, allowed, "SDKs"))
     return name
+
+
+def sdk_stamp(choice: str | None) -> list[str]:
+    """Return texts that change with the release of each SDK that `load_sdk` could pick, without importing any.
+
+    A wheel's version is in the name of its metadata folder, and a system package's is in its `__init__.py`.
+    """
+    name = sdk_choice(choice)
+    stamp = []
+    for sdk, module in SDK_MODULES.items():
+        spec = importlib.util.find_spec(module) if name in (sdk, "auto") else None
+        if spec and spec.origin:
+            origin = Path(spec.origin)
+            wheels = sorted(folder.name for folder in origin.parents[1].glob(f"{module}*-info"))
+            stamp += [sdk, origin.read_text(errors="replace"), *wheels]
+    return stamp
 
 
 def load_sdk(choice: str | None = None, *, prefer: str | None = None) -> Sdk:

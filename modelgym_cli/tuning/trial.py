@@ -7,19 +7,13 @@ The names of the steps and of their arguments are a stored format. Each step imp
 search starts dozens of these processes.
 """
 
-import json
 import os
-import subprocess
-import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import fields
-from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from modelgym_cli.errors import ToolError
-from modelgym_cli.jobs.job import Outcome
-from modelgym_cli.jobs.process import die_with_parent
+from modelgym_cli.jobs.command import command
 from modelgym_cli.jobs.worker import Step, serve
 from modelgym_cli.settings.budget import Budget
 from modelgym_cli.settings.build import BuildSpec
@@ -30,9 +24,6 @@ from modelgym_cli.settings.gate import Gate
 
 if TYPE_CHECKING:
     from modelgym_cli.trt.runtime.engine import Engine
-
-# How the document that `--json` prints begins.
-_DOCUMENT_START = '{\n  "schema_version"'
 
 
 def export(model: str, output: str, settings: Mapping[str, Any]) -> dict[str, Any]:
@@ -168,23 +159,6 @@ def verify(
         data_options=DataOptions(**reading or {}),
         **vars(EngineOptions(**loading)),
     ).to_json()
-
-
-def command(words: Sequence[str]) -> Outcome:
-    """Run an `mgym` command, and pass on its JSON document and its exit code."""
-    finished = subprocess.run(
-        [sys.executable, "-m", "modelgym_cli", *words, "--json", "--quiet"],
-        stdout=subprocess.PIPE,
-        text=True,
-        errors="replace",
-        preexec_fn=partial(die_with_parent, os.getpid()),
-    )
-    # The model's own code, or a library, may have printed before or after the document.
-    start = finished.stdout.rfind(_DOCUMENT_START)
-    if start < 0:
-        raise ToolError(f"mgym {' '.join(words)} ended with code {finished.returncode}, and printed no result.")
-    document, _ = json.JSONDecoder().raw_decode(finished.stdout, start)
-    return Outcome(result=document, exit_code=finished.returncode)
 
 
 def _open(engine: str, loading: Mapping[str, Any]) -> "Engine":

@@ -8,11 +8,12 @@ from typing import Any
 
 import onnx
 
-from modelgym_cli.api.build.processor import processor_files, processor_paths
+from modelgym_cli.api.build.processor import processor_files
 from modelgym_cli.api.inspect.engines import describe_engine
 from modelgym_cli.api.package.repository import Files, TritonModel
 from modelgym_cli.api.pipeline.model import LoadedModel, described_by, described_engine, engine_processor
 from modelgym_cli.api.pipeline.pipeline import Pipeline
+from modelgym_cli.data.processor_paths import processor_paths
 from modelgym_cli.data.sources import Kind
 from modelgym_cli.errors import InputError, listing, require
 from modelgym_cli.formats.manifest import Manifest, as_text, processor_folder

@@ -1,0 +1,240 @@
+"""Reads a project file, and refuses a wrong key or value with its place."""
+
+import math
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Any
+
+from modelgym_cli.api.identity import is_factory
+from modelgym_cli.compat.python import tomllib
+from modelgym_cli.errors import InputError, choices_hint
+from modelgym_cli.files.inputs import read_head
+from modelgym_cli.files.text import open_text
+from modelgym_cli.project.keys import Command, Key, Settings
+from modelgym_cli.project.target import Allowance, Target
+from modelgym_cli.settings.budget import Budget
+from modelgym_cli.settings.data import DataOptions
+from modelgym_cli.settings.precision import Precision
+
+CHECKS = ("verify", "eval", "bench")
+# Texts that name either a local model or function, or something else, such as a Hub id.
+REFERENCES = ("source", "processor", "against", "torch_model", "metric")
+# The one path that a step writes to. It need not exist, and does not decide the result.
+TIMING_CACHE = "timing_cache"
+
+_OWN_KEYS = {
+    "source": Key(flag="mgym export", kind=str),
+    "precision": Key(flag="--precision", kind=str, is_repeatable=True),
+    "gpus": Key(flag="gpus", kind=str, is_repeatable=True),
+}
+_ALLOWANCE_KEYS = {field.name: Key(flag="an allowance", kind=float) for field in fields(Allowance)}
+# As with `build --verify`, these keys of a model are for its check.
+_FOR_VERIFY = {"verify_data": "data"} | {field.name: field.name for field in fields(Budget)}
+# A check reads samples and loads the engine as the build does, unless its own table says otherwise.
+_INHERITED = (*(field.name for field in fields(DataOptions)), "sdk", "plugin")
+_FOR_QUANTIZED = ("calib_table", "calib_method", "weights_only")
+_FOLDER_NAME = re.compile(r"\w[\w. -]{0,99}")
+
+
+def read_project(file: Path, commands: Mapping[str, Command], budget: Budget) -> list[Target]:
+    """Return every target of the file, in its order. The limits in `budget` replace the file's."""
+    read_head(file, "project file")
+    try:
+        with open_text(file) as text:
+            document = tomllib.loads(text.read())
+    except (tomllib.TOMLDecodeError, UnicodeError, RecursionError) as error:
+        raise InputError(f"{file} is not valid TOML: {error}.", "Fix it there. Texts and paths need quotes.") from None
+    return _Reader(file=file, commands=commands, budget=budget).targets(document)
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Reader:
+    file: Path
+    commands: Mapping[str, Command]
+    budget: Budget
+
+    def targets(self, document: Mapping[str, Any]) -> list[Target]:
+        for name, table in document.items():
+            with self._at(name):
+                _check_known(name, ("defaults", "models"))
+                _check_table(table)
+        if not document.get("models"):
+            raise InputError(f"{self.file} has no models.", 'Add a table [models.NAME] with source = "...".')
+        defaults = self._entry("defaults", document.get("defaults", {}))
+        return [each for name, table in document["models"].items() for each in self._model(name, table, defaults)]
+
+    @contextmanager
+    def _at(self, place: str) -> Iterator[None]:
+        try:
+            yield
+        except InputError as error:
+            raise InputError(f"{self.file}, {place}: {error.message}", error.hint) from None
+
+    def _entry(self, place: str, table: Any) -> dict[str, Any]:
+        """Read the defaults or a model. A step's table becomes a dict, or None where it is turned off."""
+        keys = {**self.commands["export"].keys, **self.commands["build"].keys, **_OWN_KEYS}
+        tables = {name: self.commands[name].keys for name in ("calibrate", *CHECKS)} | {"allowance": _ALLOWANCE_KEYS}
+        with self._at(place):
+            _check_table(table)
+        entry: dict[str, Any] = {}
+        for name, value in table.items():
+            if name not in tables:
+                entry[name] = self._value(place, name, value, keys, tuple(tables))
+            elif value is False:
+                entry[name] = None
+            else:
+                inner = {} if value is True else value
+                with self._at(f"{place}.{name}"):
+                    _check_table(inner)
+                entry[name] = {key: self._value(f"{place}.{name}", key, inner[key], tables[name]) for key in inner}
+        return entry
+
+    def _value(self, place: str, name: str, given: Any, keys: Mapping[str, Key], tables: tuple[str, ...] = ()) -> Any:
+        folder = self.file.absolute().parent
+        with self._at(f"{place}.{name}"):
+            _check_known(name, (*keys, *tables))
+            value = keys[name].read(given, folder)
+            if name in REFERENCES:
+                return _located(value, folder)
+            if name == "precision":
+                value = tuple(dict.fromkeys(map(Precision, value)))
+            if name == "gpus":
+                value = tuple(dict.fromkeys(map(_folder_name, value)))
+            if name == "precision" and not value:
+                raise InputError("The list is empty.", 'Give at least one, such as "fp16".')
+            if keys is _ALLOWANCE_KEYS and not 0 <= value < math.inf:
+                raise InputError(f"{value} is no allowance.", "Give 0 or more.")
+            if keys[name].kind is Path and name != TIMING_CACHE:
+                for path in value if keys[name].is_repeatable else [value]:
+                    _check_exists(path)
+            return value
+
+    def _model(self, name: str, table: Any, defaults: Settings) -> Iterator[Target]:
+        place = f"models.{name}"
+        own = self._entry(place, table)
+        entry = {**defaults, **own}
+        for key, value in own.items():
+            if isinstance(value, dict):
+                entry[key] = {**(defaults.get(key) or {}), **value}
+        with self._at(place):
+            _folder_name(name)
+            if "source" not in entry:
+                raise InputError("It has no source.", 'Add source = "...": a Hub id, a folder or an ONNX file.')
+        precisions = entry.get("precision", (Precision.NONE if entry.get("strongly_typed") else Precision.FP16,))
+        shared = self._export(place, entry, own) | self._checks(entry)
+        for precision in precisions:
+            steps = shared | self._build(entry, precision, precisions)
+            for command, settings in steps.items():
+                self._check(place, command, settings, own, defaults)
+            for gpu in entry.get("gpus") or (None,):
+                yield Target(
+                    name=name,
+                    precision=str(precision),
+                    gpu=gpu,
+                    source=entry["source"],
+                    steps=steps,
+                    allowance=Allowance(**entry.get("allowance") or {}),
+                )
+
+    def _for(self, command: str, entry: Settings) -> dict[str, Any]:
+        return {key: value for key, value in entry.items() if key in self.commands[command].keys}
+
+    def _export(self, place: str, entry: Settings, own: Settings) -> dict[str, Settings]:
+        source, settings = entry["source"], self._for("export", entry)
+        if source.lower().endswith(".onnx"):
+            for key in self._for("export", own).keys() - self.commands["build"].keys.keys():
+                with self._at(f"{place}.{key}"):
+                    raise InputError("It is for an export, and the source is an ONNX file.", "Drop the key.")
+            return {}
+        if is_factory(source) or source.lower().endswith(".pt2"):
+            # A program decides its own lengths, so this one is only the build's.
+            settings.pop("seq_len", None)
+        return {"export": settings}
+
+    def _checks(self, entry: Settings) -> dict[str, Settings]:
+        tables = {name: entry[name] for name in CHECKS if entry.get(name) is not None}
+        in_entry = {key: entry[name] for name, key in _FOR_VERIFY.items() if name in entry}
+        if in_entry and entry.get("verify", {}) is not None:
+            tables["verify"] = in_entry | tables.get("verify", {})
+        if limits := {name: value for name, value in vars(self.budget).items() if value}:
+            tables["verify"] = tables.get("verify", {}) | limits
+        if "bench" in tables:
+            tables["bench"] = {"backends": ("trt",), **tables["bench"]}
+        inherited = {key: entry[key] for key in _INHERITED if key in entry}
+        return {name: inherited | table for name, table in tables.items()}
+
+    def _build(self, entry: Settings, precision: Precision, among: tuple[Precision, ...]) -> dict[str, Settings]:
+        unused = list(_FOR_VERIFY)
+        if not precision.is_quantized and any(each.is_quantized for each in among):
+            unused += _FOR_QUANTIZED
+        build = {key: value for key, value in self._for("build", entry).items() if key not in unused}
+        steps: dict[str, Settings] = {"build": {**build, "precision": str(precision)}}
+        if precision.is_quantized and entry.get("calibrate") is not None:
+            steps["calibrate"] = self._for("calibrate", entry) | entry["calibrate"]
+        return steps
+
+    def _check(self, place: str, command: str, settings: Settings, own: Settings, defaults: Settings) -> None:
+        """Have the command judge its settings. The key at fault is the first without which it would accept them."""
+        table = command if command in ("calibrate", *CHECKS) else None
+        with self._at(f"{place}.{command}"):
+            if command in ("calibrate", "eval") and "data" not in settings:
+                raise InputError("It has no samples.", f'Write {command} = {{ data = "..." }}.')
+            if command == "calibrate" and (clash := [key for key in _FOR_QUANTIZED if {**defaults, **own}.get(key)]):
+                raise InputError(f"It makes a table, so {clash[0]} cannot apply.", "Give one of them.")
+        if (error := self._refusal(command, settings)) is None:
+            return
+        for key in settings:
+            if not self._refusal(command, {name: value for name, value in settings.items() if name != key}):
+                place = _place_of(key, table, {place: own, "defaults": defaults}) or place
+                break
+        with self._at(place):
+            raise error
+
+    def _refusal(self, command: str, settings: Settings) -> InputError | None:
+        try:
+            self.commands[command].check(settings)
+        except InputError as error:
+            return error
+        return None
+
+
+def _place_of(key: str, table: str | None, entries: Mapping[str, Settings]) -> str | None:
+    for place, entry in entries.items():
+        if table and key in (entry.get(table) or ()):
+            return f"{place}.{table}.{key}"
+        if key in entry:
+            return f"{place}.{key}"
+    return None
+
+
+def _check_known(name: str, known: tuple[str, ...]) -> None:
+    if name not in known:
+        raise InputError("There is no such key.", choices_hint(name.lower(), sorted(known), "Keys"))
+
+
+def _check_table(value: Any) -> None:
+    if not isinstance(value, dict):
+        raise InputError(f"{value!r} is not a table.", "Write it as { key = value }, or under a [heading].")
+
+
+def _check_exists(path: Path) -> None:
+    if not path.exists():
+        raise InputError(f"{path} does not exist.", "Paths are relative to the project file.")
+
+
+def _folder_name(name: str) -> str:
+    if not _FOLDER_NAME.fullmatch(name):
+        raise InputError(f"'{name}' cannot name a folder.", "Use letters, digits, dots, dashes and underscores.")
+    return name
+
+
+def _located(reference: str, folder: Path) -> str:
+    """Return a reference to a local file with an absolute path, and any other as it is."""
+    name, colon, function = reference.rpartition(":") if is_factory(reference) else (reference, "", "")
+    path = folder / Path(name).expanduser()
+    if colon or name.startswith((".", "/", "~")) or name.lower().endswith((".onnx", ".pt2", ".py")):
+        _check_exists(path)
+    return f"{path}{colon}{function}" if path.exists() else reference
