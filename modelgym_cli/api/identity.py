@@ -12,6 +12,8 @@ from modelgym_cli.formats.export_metadata import ExportMetadata
 from modelgym_cli.graph.io.skeleton import bare_schema, read_skeleton
 
 _COMMIT = re.compile(r"[0-9a-f]{40}")
+# A model has the first. A repository with only a processor has one of the others.
+_TELLTALE_FILES = ("config.json", "tokenizer.json", "preprocessor_config.json")
 
 
 def is_factory(source: str) -> bool:
@@ -30,14 +32,14 @@ def model_identity(source: str, revision: str | None, digests: Digests) -> str:
         return f"{source}@{revision}"
     hint = "Check the name, the network and `hf auth login`, or give a local folder."
     try:
-        config = hub_file(source, "config.json", revision) or hub_file(source, "preprocessor_config.json", revision)
+        file = next(filter(None, (hub_file(source, name, revision) for name in _TELLTALE_FILES)), None)
     except (OSError, ValueError) as error:
         message = f"{source} is not local, and the Hub did not give it: {first_line(error)}"
         raise UnavailableError(message, hint) from error
-    if config is None:
+    if file is None:
         raise UnavailableError(f"{source} is not local, and the Hub has no config.json for it.", hint)
     # The Hub's cache names each snapshot's folder after its commit.
-    return f"{source}@{config.parent.name}"
+    return f"{source}@{file.parent.name}"
 
 
 def onnx_files(model: Path) -> list[Path]:

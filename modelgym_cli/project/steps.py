@@ -6,6 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from modelgym_cli.api.identity import is_factory, model_identity, onnx_files
+from modelgym_cli.data.labelled.coco import is_coco, read_coco
+from modelgym_cli.data.processor import Processor
+from modelgym_cli.data.processor_paths import processor_paths
 from modelgym_cli.files.digests import Digests, digest_of
 from modelgym_cli.project.executor import Step
 from modelgym_cli.project.keys import Command
@@ -91,7 +94,9 @@ class Planner:
         if isinstance(value, tuple):
             return [self._content(key, item) for item in value]
         if isinstance(value, Path):
-            return self._once("path", value)
+            return self._once("samples" if key == "data" else "path", value)
+        if key == "processor" and Path(value).is_absolute():
+            return self._once("processor", value)
         if key in REFERENCES and (key != "metric" or is_factory(value)):
             name, _, revision = (value, "", "") if Path(value).is_absolute() else value.partition("@")
             return self._reference(name, revision or None)
@@ -112,6 +117,10 @@ class Planner:
         match kind:
             case "onnx":
                 return self._digests.of_files(onnx_files(what))
+            case "processor":
+                return self._digests.of_files(processor_paths(Processor.locate(what, None, None)).values())
+            case "samples" if what.suffix.lower() == ".json" and is_coco(what):
+                return self._digests.of_files([what, *(example.sample for example in read_coco(what))])
             case "sdk":
                 return digest_of(sdk_stamp(what))
             case "hub":

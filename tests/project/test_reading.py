@@ -70,7 +70,7 @@ def test_keys_reach_the_steps_that_they_are_for(encoding):
     reading = ["--mean=0.5,0.4,0.3", "--std=0.2"]
     assert words == {
         "export": ["--no-dynamic-batch"],
-        "build": [*reading, "--dim=height=224", "--precision=fp16"],
+        "build": ["--precision=fp16", *reading, "--dim=height=224"],
         "verify": [*reading, f"--data={Path.cwd()}/c.npz", "--min-cosine=0.9", "--samples=8", "--max-error=0.1"],
     }
     assert int8.steps["build"]["weights_only"]

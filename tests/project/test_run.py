@@ -13,7 +13,9 @@ import pytest
 from typer.testing import CliRunner
 
 from modelgym_cli import OnnxExporter, make
+from modelgym_cli.api.identity import model_identity
 from modelgym_cli.cli.app import app
+from modelgym_cli.files.digests import Digests
 from modelgym_cli.formats.manifest import read_manifest
 from modelgym_cli.jobs.job import Outcome
 from modelgym_cli.jobs.runner import JobRunner
@@ -141,22 +143,37 @@ def test_steps_go_to_free_gpus_of_their_kind(project, monkeypatch, mgym):
     assert [each.arguments["words"][-1] for each in (first, local._place(job, [first]))] == ["--device=1", "--device=2"]
 
 
-def test_two_runs_at_once_build_once_and_an_idle_one_loads_nothing_heavy(project):
+@pytest.mark.slow
+def test_two_runs_at_once_build_once(project):
     runs = [subprocess.Popen([*MAKE, "b"], stdout=subprocess.PIPE) for _ in range(2)]
     assert sorted(json.loads(run.communicate()[0])["targets"][0]["status"] for run in runs) == ["built", "unchanged"]
+
+
+def test_a_run_with_nothing_to_do_loads_nothing_heavy(project, in_process):
+    assert make(names="b")
     idle = subprocess.run([MAKE[0], "-X", "importtime", *MAKE[1:], "b"], capture_output=True, text=True, check=True)
     loaded = {line.rpartition("|")[2].strip() for line in idle.stderr.splitlines()}
+    assert '"unchanged"' in idle.stdout
     assert "modelgym_cli.project.run" in loaded
     assert not loaded & {"onnx", "onnx_ir", "onnxruntime", "torch", "tensorrt", "tensorrt_rtx", "huggingface_hub"}
 
 
-def test_a_hub_model_is_named_by_its_commit(offline_cache):
-    from modelgym_cli.api.identity import model_identity
+def test_the_images_of_a_coco_file_count_as_its_content():
+    box = {"image_id": 1, "category_id": 1, "bbox": [0, 0, 1, 1]}
+    images, categories = [{"id": 1, "file_name": "1.png"}], [{"id": 1, "name": "cat"}]
+    Path("coco.json").write_text(json.dumps({"images": images, "categories": categories, "annotations": [box]}))
+    contents = []
+    for image in (b"one", b"another"):
+        Path("1.png").write_bytes(image)
+        contents.append(steps.Planner(Path(), {}, Digests(), False)._content("data", Path("coco.json")))
+    assert contents[0] != contents[1]
 
+
+def test_a_hub_model_is_named_by_its_commit(offline_cache):
     for revision in ("main", "v2"):
         snapshot = offline_cache("org/model", revision)
         (snapshot / "config.json").write_text("{}")
-        assert model_identity("org/model", revision, None) == f"org/model@{snapshot.name}"
+        assert model_identity("org/model", revision, Digests()) == f"org/model@{snapshot.name}"
 
 
 @pytest.mark.slow
