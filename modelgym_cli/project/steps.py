@@ -120,7 +120,7 @@ class Planner:
             case "processor":
                 return self._digests.of_files(processor_paths(Processor.locate(what, None, None)).values())
             case "samples" if what.suffix.lower() == ".json" and is_coco(what):
-                return self._digests.of_files([what, *(example.sample for example in read_coco(what))])
+                return self._digests.of_files([what, *(Path(str(example.sample)) for example in read_coco(what))])
             case "sdk":
                 return digest_of(sdk_stamp(what))
             case "hub":
