@@ -6,7 +6,6 @@ from pathlib import Path
 from modelgym_cli.errors import InputError
 from modelgym_cli.files.digests import Digests, files_under
 from modelgym_cli.formats.engine_processor import read_processor
-from modelgym_cli.formats.manifest import processor_folder, read_manifest, save_engine
 
 
 def is_published(built: Path, engine: Path, digests: Digests) -> bool:
@@ -18,6 +17,9 @@ def is_published(built: Path, engine: Path, digests: Digests) -> bool:
 
 def publish(built: Path, engine: Path) -> None:
     """Copy a built engine to its place, so that a kill leaves either the old one or the new."""
+    # This is slow to import, and a run with nothing to do has no use for it.
+    from modelgym_cli.formats.manifest import processor_folder, read_manifest, save_engine
+
     manifest = read_manifest(built)
     if manifest is None:
         raise InputError(f"{built} has changed since it was built.", "Run again, to build it anew.")
