@@ -28,7 +28,7 @@ def test_what_a_command_prints_beside_its_document_is_left_out(tmp_path, monkeyp
     fake_python = tmp_path / "python"
     fake_python.write_text(f"#!/bin/sh\nprintf 'loading {{'\necho '{document}'\necho done\nexit 1\n")
     fake_python.chmod(0o755)
-    monkeypatch.setattr(trial.sys, "executable", str(fake_python))
+    monkeypatch.setattr("sys.executable", str(fake_python))
     outcome = trial.command(["verify", "m.onnx"])
     assert outcome.result == {"schema_version": 1, "passed": False}
     assert outcome.exit_code == 1
