@@ -12,6 +12,11 @@ def pytest_addoption(parser):
     parser.addoption("--require-gpu", action="store_true", help="Fail, not skip, where there is no GPU.")
 
 
+def pytest_collection_modifyitems(items):
+    # These take minutes each. Left to the end, they would keep one worker busy while the others had nothing to do.
+    items.sort(key=lambda item: item.path.name != "test_sdk_releases.py")
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and find_gpu() is None:
         (pytest.fail if item.config.getoption("--require-gpu") else pytest.skip)("there is no GPU")
