@@ -15,7 +15,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 
@@ -31,7 +31,7 @@ _IMAGES_A_TURN = 4
 # A short stream would end before a process had started.
 _TURNS_BEFORE_A_PROCESS = 8
 # The child imports from where the parent does, and not from the working folder.
-_START = f"import sys; sys.path[:] = sys.argv[2:]; from {__name__} import _main; _main()"
+_START = f"import sys; sys.path[:] = sys.argv[3:]; from {__name__} import _main; _main()"
 
 
 class Decoders:
@@ -79,16 +79,19 @@ class _Process:
 
     def __init__(self, prepare: Prepare) -> None:
         self._pixels = os.memfd_create("mgym-pixels")
+        # Replies have a pipe of their own, since a library or a site's start-up hook may print.
+        near_end, far_end = os.pipe()
         self._child = subprocess.Popen(
-            [sys.executable, "-c", _START, str(self._pixels), *sys.path],
+            [sys.executable, "-c", _START, str(self._pixels), str(far_end), *sys.path],
             stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            pass_fds=[self._pixels],
+            stdout=subprocess.DEVNULL,
+            pass_fds=[self._pixels, far_end],
             env=os.environ | {"OPENBLAS_NUM_THREADS": "1"},
             start_new_session=True,  # Ctrl-C is for the parent to handle. The child ends when its input does.
         )
-        assert self._child.stdin and self._child.stdout
-        self._requests, self._replies = self._child.stdin, self._child.stdout
+        os.close(far_end)
+        assert self._child.stdin
+        self._requests, self._replies = self._child.stdin, os.fdopen(near_end, "rb")
         self._has_started = False
         _send(self._requests, prepare)
 
@@ -114,6 +117,7 @@ class _Process:
         self._child.kill()
         with suppress(BrokenPipeError):
             self._child.communicate()
+        self._replies.close()
         os.close(self._pixels)
 
     def _receive(self) -> Any:
@@ -131,8 +135,8 @@ def _send(pipe: Any, message: object) -> None:
     pipe.flush()
 
 
-def _serve(pixels: int) -> None:
-    requests, replies = sys.stdin.buffer, sys.stdout.buffer
+def _serve(pixels: int, replies: BinaryIO) -> None:
+    requests = sys.stdin.buffer
     prepare = partial(attempt, pickle.load(requests))
     _send(replies, True)
     while True:
@@ -147,4 +151,4 @@ def _serve(pixels: int) -> None:
 
 def _main() -> None:
     with suppress(EOFError, BrokenPipeError):
-        _serve(int(sys.argv[1]))
+        _serve(int(sys.argv[1]), os.fdopen(int(sys.argv[2]), "wb"))

@@ -22,6 +22,18 @@ def wait_until_ready(process, is_ready=decoders._Process.is_ready):
     return True
 
 
+def test_a_process_that_prints_as_it_starts_still_answers(tmp_path, monkeypatch):
+    Path("sitecustomize.py").write_text("print('Welcome to this cluster', flush=True)")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    Image.new("RGB", (8, 8), (1, 2, 3)).save("a.png")
+    signature = Signature((TensorSpec("x", "uint8", ("batch", 8, 8, 3)),), ())
+    reader = ImageReader(signature, DataOptions(), Processor([]), {})
+    with closing(decoders._Process(reader.prepare)) as process:
+        wait_until_ready(process)
+        (image,) = process.prepare(["a.png"])
+    assert image.pixels[0, 0].tolist() == [1, 2, 3]
+
+
 def test_a_process_gives_what_a_thread_does_and_its_death_is_an_error():
     random = np.random.default_rng(0)
     for index in range(5):
