@@ -1,4 +1,6 @@
+import faulthandler
 import json
+import os
 from dataclasses import dataclass
 
 import pytest
@@ -7,14 +9,40 @@ from typer.testing import CliRunner
 from modelgym_cli.cli.app import app
 from modelgym_cli.trt.cuda import find_gpu
 
+TIME_LIMIT = 300
+LONG_TIME_LIMIT = 3600
+REAL_STDERR = pytest.StashKey[int]()
+
 
 def pytest_addoption(parser):
     parser.addoption("--require-gpu", action="store_true", help="Fail, not skip, where there is no GPU.")
 
 
+def pytest_configure(config):
+    config.stash[REAL_STDERR] = os.dup(2)
+
+
 def pytest_collection_modifyitems(items):
     # These take minutes each. Left to the end, they would keep one worker busy while the others had nothing to do.
-    items.sort(key=lambda item: item.path.name != "test_sdk_releases.py")
+    items.sort(key=lambda item: not runs_a_suite(item))
+
+
+def runs_a_suite(item):
+    return item.path.name == "test_sdk_releases.py"
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol(item):
+    """End the process, with every thread's traceback, if a test or its fixtures hang."""
+    may_be_long = item.get_closest_marker("slow") or item.get_closest_marker("hub") or runs_a_suite(item)
+    # Unlike a signal or a Python thread, faulthandler also stops native code that holds the GIL.
+    faulthandler.dump_traceback_later(
+        LONG_TIME_LIMIT if may_be_long else TIME_LIMIT, file=item.config.stash[REAL_STDERR], exit=True
+    )
+    try:
+        return (yield)
+    finally:
+        faulthandler.cancel_dump_traceback_later()
 
 
 def pytest_runtest_setup(item):
