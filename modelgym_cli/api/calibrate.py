@@ -15,6 +15,7 @@ from modelgym_cli.rewriting.quantization import calibrate_table, quantizable_lay
 from modelgym_cli.rewriting.repairs import repair_source
 from modelgym_cli.settings.data import DataOptions, DataSource, data_files
 from modelgym_cli.settings.edits import ModelEdits
+from modelgym_cli.settings.flags import check_at_least
 from modelgym_cli.settings.precision import CalibrationMethod
 from modelgym_cli.settings.shapes import ShapeSettings
 from modelgym_cli.trt.sdk import ANY_SDK
@@ -78,8 +79,7 @@ def calibrate(
         freeze: The inputs that the build will make constants, each with its value.
     """
     method = CalibrationMethod(method)
-    if samples is not None and samples < 1:
-        raise InputError(f"--samples is {samples}.", "Give 1 or more.")
+    check_at_least("samples", samples, least=1)
     source = Source.open(model).edited(ModelEdits(cut_at, freeze or {}))
     path = Path(model).with_suffix(".cache") if output is None else Path(output)
     check_outputs([path], [*source.files, *data_files(data)])

@@ -15,16 +15,12 @@ from typer.models import OptionInfo
 from modelgym_cli.cli import bench, build, calibrate, eval, export, verify
 from modelgym_cli.cli.groups import call_with_flags, flag_parameters, group_of
 from modelgym_cli.cli.options import output_options, precision_options, reading_options
+from modelgym_cli.cli.project_values import EVAL_VALUE_CHECKS, VALUE_CHECKS, ValueChecks
 from modelgym_cli.files.inputs import StrPath
 from modelgym_cli.project.keys import Command, Key, Settings
 from modelgym_cli.project.results import MakeResult
 from modelgym_cli.project.run import MakeRequest, make_project
 from modelgym_cli.settings.budget import Budget
-from modelgym_cli.settings.dynamic_axes import parse_dynamic_axes
-from modelgym_cli.settings.export import exporter_named
-from modelgym_cli.settings.precision import CalibrationMethod
-from modelgym_cli.settings.tasks import task_named
-from modelgym_cli.trt.sdk import sdk_choice
 
 # `make` decides where files go, what is skipped and which GPU is used.
 _DECIDED_BY_MAKE = frozenset(
@@ -33,15 +29,6 @@ _DECIDED_BY_MAKE = frozenset(
 )
 # An engine has its own precision.
 _NOT_FOR_CHECKS = flag_parameters(precision_options).keys() - flag_parameters(reading_options).keys()
-# The parsers of flags that belong to no group.
-_PARSERS: dict[str, Callable[[Any], object]] = {
-    "sdk": sdk_choice,
-    "method": CalibrationMethod,
-    "exporter": exporter_named,
-    "dynamic_axis": parse_dynamic_axes,
-    "meta": build.parse_meta,
-    "batch_sizes": bench.parse_batch_sizes,
-}
 
 _flags_of = functools.cache(flag_parameters)
 
@@ -98,13 +85,13 @@ def commands() -> dict[str, Command]:
         "calibrate": _command(calibrate.calibrate),
         "build": _command(build.build),
         "verify": _command(verify.verify, without=_NOT_FOR_CHECKS),
-        "eval": _command(eval.eval, without=_NOT_FOR_CHECKS, parsers={**_PARSERS, "task": task_named}),
+        "eval": _command(eval.eval, without=_NOT_FOR_CHECKS, checks=EVAL_VALUE_CHECKS),
         "bench": _command(bench.bench),
     }
 
 
 def _command(
-    function: Callable[..., None], without: Collection[str] = (), parsers: dict[str, Callable[[Any], object]] = _PARSERS
+    function: Callable[..., None], without: Collection[str] = (), checks: ValueChecks = VALUE_CHECKS
 ) -> Command:
     keys, parameter_names = {}, {}
     for name, parameter in _flags_of(function).items():
@@ -120,8 +107,9 @@ def _command(
         for collect in groups:
             if flags := tuple(item for item in given.items() if item[0] in _flags_of(collect)):
                 _collect(collect, flags)
-        for name in given.keys() & parsers.keys():
-            parsers[name](given[name])
+        for name, value in given.items():
+            if name in checks:
+                checks[name](value)
 
     return Command(keys=keys, check=check)
 
@@ -133,7 +121,8 @@ def _key(kind: Any, info: OptionInfo) -> Key:
     # Inside Annotated, Typer holds an option's first name in `default`.
     flag, _, off_flag = str(info.default).partition("/")
     item = get_args(kind)[0] if is_repeatable else kind
-    return Key(flag=flag, kind=item, is_repeatable=is_repeatable, off_flag=off_flag or None)
+    joins_pairs = str(info.metavar).endswith("=N,...")
+    return Key(flag=flag, kind=item, is_repeatable=is_repeatable, joins_pairs=joins_pairs, off_flag=off_flag or None)
 
 
 @functools.lru_cache

@@ -2,6 +2,9 @@
 
 from dataclasses import dataclass
 
+# A program and its example inputs decide these for themselves.
+HUGGING_FACE_OPTIONS = ("task", "revision", "component", "with_cache", "seq_len")
+
 
 @dataclass(frozen=True, kw_only=True)
 class ExportRequest:

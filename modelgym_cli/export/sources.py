@@ -11,10 +11,9 @@ from modelgym_cli.export.factories import call_factory
 from modelgym_cli.export.job import ExportJob
 from modelgym_cli.export.modules import job_for_module
 from modelgym_cli.export.programs import job_for_program
-from modelgym_cli.export.request import ExportRequest
+from modelgym_cli.export.request import HUGGING_FACE_OPTIONS, ExportRequest
 
 _FACTORY = re.compile(r"(?P<file>.+\.py)(:(?P<name>\w*))?")
-_HUGGING_FACE_OPTIONS = ("task", "revision", "component", "with_cache", "seq_len")
 
 
 def source_files(source: str) -> list[Path]:
@@ -47,7 +46,7 @@ def open_jobs(request: ExportRequest) -> Iterator[list[ExportJob]]:
 
 
 def _refuse_hugging_face_options(request: ExportRequest) -> None:
-    for name in _HUGGING_FACE_OPTIONS:
+    for name in HUGGING_FACE_OPTIONS:
         if getattr(request, name):
             raise InputError(
                 f"--{name.replace('_', '-')} is for Hugging Face models, and {request.source} is a program.",

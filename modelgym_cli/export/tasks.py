@@ -3,8 +3,6 @@
 from dataclasses import dataclass
 from typing import Any
 
-from transformers.models.auto import modeling_auto
-
 from modelgym_cli.errors import InputError, choices_hint
 
 
@@ -23,6 +21,9 @@ class Task:
     @property
     def auto_class(self) -> Any:
         """The transformers class that loads a checkpoint for this task."""
+        # `make` checks a task's name where transformers is not installed, or would take seconds to load.
+        from transformers.models.auto import modeling_auto
+
         return getattr(modeling_auto, f"AutoModelFor{self.head}" if self.head else "AutoModel")
 
     def supports(self, config: Any) -> bool:

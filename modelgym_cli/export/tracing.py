@@ -22,13 +22,12 @@ from modelgym_cli.export.torchscript import reads_values, trace_with_torchscript
 from modelgym_cli.graph.checking import checker_error, infer_shapes
 from modelgym_cli.graph.editing import opset_of
 from modelgym_cli.graph.repair.opset import OpsetError, convert_opset
-from modelgym_cli.settings.export import Exporter
+from modelgym_cli.settings.export import OLDEST_OPSET, Exporter
 from modelgym_cli.tensors.signature import AxisLimit
 
 _log = logging.getLogger(__name__)
 
 DEFAULT_OPSET = 17
-_OLDEST_OPSET = 9
 # torch.onnx writes nothing lower, whatever it is asked for.
 _TORCH_OPSET = 18
 
@@ -74,8 +73,8 @@ def trace(
 ) -> Trace:
     """Trace the job's module, convert it to ONNX, and tidy and check the graph."""
     newest = onnx.defs.onnx_opset_version()
-    if opset is not None and not _OLDEST_OPSET <= opset <= newest:
-        raise InputError(f"--opset is {opset}.", f"Give {_OLDEST_OPSET} to {newest}. The default is {DEFAULT_OPSET}.")
+    if opset is not None and not OLDEST_OPSET <= opset <= newest:
+        raise InputError(f"--opset is {opset}.", f"Give {OLDEST_OPSET} to {newest}. The default is {DEFAULT_OPSET}.")
     with _explaining_failures():
         axes, examples = choose_dynamic_axes(job, dynamic_batch, dynamic_seq)
     if exporter == Exporter.TORCHSCRIPT:

@@ -10,10 +10,11 @@ from typing import Any
 
 from modelgym_cli.api.identity import is_factory
 from modelgym_cli.compat.python import tomllib
-from modelgym_cli.errors import InputError, choices_hint
+from modelgym_cli.errors import InputError, choices_hint, listing
+from modelgym_cli.export.request import HUGGING_FACE_OPTIONS
 from modelgym_cli.files.inputs import read_head
 from modelgym_cli.files.text import open_text
-from modelgym_cli.project.keys import Command, Key, Settings
+from modelgym_cli.project.keys import Command, Key, Settings, in_folder
 from modelgym_cli.project.target import Allowance, Target
 from modelgym_cli.settings.budget import Budget
 from modelgym_cli.settings.data import DataOptions
@@ -72,6 +73,8 @@ class _Reader:
             yield
         except InputError as error:
             raise InputError(f"{self.file}, {place}: {error.message}", error.hint) from None
+        except OSError as error:
+            raise InputError(f"{self.file}, {place}: {error.strerror}.", "Check the path.") from None
 
     def _entry(self, place: str, table: Any) -> dict[str, Any]:
         """Read the defaults or a model. A step's table becomes a dict, or None where it is turned off."""
@@ -95,6 +98,8 @@ class _Reader:
     def _value(self, place: str, name: str, given: Any, keys: Mapping[str, Key], tables: tuple[str, ...] = ()) -> Any:
         folder = self.file.absolute().parent
         with self._at(f"{place}.{name}"):
+            if name not in keys:
+                self._check_misplaced(name, is_in_table=not tables)
             _check_known(name, (*keys, *tables))
             value = keys[name].read(given, folder)
             if name in REFERENCES:
@@ -112,23 +117,32 @@ class _Reader:
                     _check_exists(path)
             return value
 
+    def _check_misplaced(self, name: str, *, is_in_table: bool) -> None:
+        """Refuse a key that is right in another table, as one after a [heading] easily is, and say which."""
+        if is_in_table and any(name in keys for keys in (_OWN_KEYS, self.commands["build"].keys)):
+            raise InputError("The key belongs to the model, and not in this table.", "Move it above the table.")
+        if owners := [table for table in ("calibrate", *CHECKS) if name in self.commands[table].keys]:
+            raise InputError(f"The key is only for {listing(owners)}.", f"Write {owners[-1]} = {{ {name} = ... }}.")
+
     def _model(self, name: str, table: Any, defaults: Settings) -> Iterator[Target]:
         place = f"models.{name}"
         own = self._entry(place, table)
-        entry = {**defaults, **own}
-        for key, value in own.items():
-            if isinstance(value, dict):
-                entry[key] = {**(defaults.get(key) or {}), **value}
+        entry = _merged(defaults, own)
         with self._at(place):
             _folder_name(name)
             if "source" not in entry:
                 raise InputError("It has no source.", 'Add source = "...": a Hub id, a folder or an ONNX file.')
         precisions = entry.get("precision", (Precision.NONE if entry.get("strongly_typed") else Precision.FP16,))
+        if not any(precision.is_quantized for precision in precisions):
+            # Such a default is meant for the other models.
+            entry = {key: value for key, value in entry.items() if key not in _FOR_QUANTIZED or key in own}
         shared = self._export(place, entry, own) | self._checks(entry)
         for precision in precisions:
             steps = shared | self._build(entry, precision, precisions)
             for command, settings in steps.items():
                 self._check(place, command, settings, own, defaults)
+            with self._at(place):
+                _check_ranges_are_given(entry["source"], steps)
             for gpu in entry.get("gpus") or (None,):
                 yield Target(
                     name=name,
@@ -144,21 +158,18 @@ class _Reader:
 
     def _export(self, place: str, entry: Settings, own: Settings) -> dict[str, Settings]:
         source, settings = entry["source"], self._for("export", entry)
-        if source.lower().endswith(".onnx"):
-            for key in self._for("export", own).keys() - self.commands["build"].keys.keys():
+        is_onnx = source.lower().endswith(".onnx")
+        unused = settings if is_onnx else HUGGING_FACE_OPTIONS if _is_program(source) else ()
+        for key in own:
+            # The build takes `seq_len` too.
+            if key in unused and key not in self.commands["build"].keys:
+                kind = "an ONNX file" if is_onnx else "a program"
                 with self._at(f"{place}.{key}"):
-                    raise InputError("It is for an export, and the source is an ONNX file.", "Drop the key.")
-            return {}
-        if is_factory(source) or source.lower().endswith(".pt2"):
-            # A program decides its own lengths, so this one is only the build's.
-            settings.pop("seq_len", None)
-        return {"export": settings}
+                    raise InputError(f"It has no use, since the source is {kind}.", "Drop the key.")
+        return {} if is_onnx else {"export": {key: value for key, value in settings.items() if key not in unused}}
 
     def _checks(self, entry: Settings) -> dict[str, Settings]:
         tables = {name: entry[name] for name in CHECKS if entry.get(name) is not None}
-        in_entry = {key: entry[name] for name, key in _FOR_VERIFY.items() if name in entry}
-        if in_entry and entry.get("verify", {}) is not None:
-            tables["verify"] = in_entry | tables.get("verify", {})
         if limits := {name: value for name, value in vars(self.budget).items() if value}:
             tables["verify"] = tables.get("verify", {}) | limits
         if "bench" in tables:
@@ -177,7 +188,7 @@ class _Reader:
         return steps
 
     def _check(self, place: str, command: str, settings: Settings, own: Settings, defaults: Settings) -> None:
-        """Have the command judge its settings. The key at fault is the first without which it would accept them."""
+        """Have the command judge its settings. The key at fault is the first without which the refusal changes."""
         table = command if command in ("calibrate", *CHECKS) else None
         with self._at(f"{place}.{command}"):
             if command in ("calibrate", "eval") and "data" not in settings:
@@ -187,7 +198,8 @@ class _Reader:
         if (error := self._refusal(command, settings)) is None:
             return
         for key in settings:
-            if not self._refusal(command, {name: value for name, value in settings.items() if name != key}):
+            others = {name: value for name, value in settings.items() if name != key}
+            if key != "precision" and str(self._refusal(command, others)) != str(error):
                 place = _place_of(key, table, {place: own, "defaults": defaults}) or place
                 break
         with self._at(place):
@@ -199,6 +211,42 @@ class _Reader:
         except InputError as error:
             return error
         return None
+
+
+def _with_verify_table(entry: Settings) -> dict[str, Any]:
+    """Move the keys that `build --verify` takes into the table `verify`, unless the same entry turns that off."""
+    moved = {key: entry[name] for name, key in _FOR_VERIFY.items() if name in entry}
+    table = entry.get("verify", {})
+    if not moved or table is None:
+        return dict(entry)
+    return {name: value for name, value in entry.items() if name not in _FOR_VERIFY} | {"verify": moved | table}
+
+
+def _merged(defaults: Settings, own: Settings) -> dict[str, Any]:
+    """Return a model's settings, in which its own keys replace the defaults, and its tables add to theirs."""
+    defaults, own = _with_verify_table(defaults), _with_verify_table(own)
+    entry = {**defaults, **own}
+    for key, value in own.items():
+        if isinstance(value, dict):
+            entry[key] = {**(defaults.get(key) or {}), **value}
+    # The model may have turned on a check for which the defaults give only limits.
+    return _with_verify_table(entry)
+
+
+def _is_program(source: str) -> bool:
+    return is_factory(source) or source.lower().endswith(".pt2")
+
+
+def _check_ranges_are_given(source: str, steps: Mapping[str, Settings]) -> None:
+    """Refuse an 8-bit build of a checkpoint with no way to its scales. Any other source may bring its own."""
+    build = steps["build"]
+    if "export" not in steps or _is_program(source) or not Precision(build["precision"]).is_quantized:
+        return
+    if "calibrate" not in steps and not any(map(build.get, ("calib_data", "calib_table", "weights_only"))):
+        raise InputError(
+            f"{build['precision']} needs to know the activations' ranges.",
+            'Add calib_data = "...", calib_table or calibrate. Or weights_only = true, which needs none.',
+        )
 
 
 def _place_of(key: str, table: str | None, entries: Mapping[str, Settings]) -> str | None:
@@ -234,7 +282,9 @@ def _folder_name(name: str) -> str:
 def _located(reference: str, folder: Path) -> str:
     """Return a reference to a local file with an absolute path, and any other as it is."""
     name, colon, function = reference.rpartition(":") if is_factory(reference) else (reference, "", "")
-    path = folder / Path(name).expanduser()
+    path = in_folder(name, folder)
     if colon or name.startswith((".", "/", "~")) or name.lower().endswith((".onnx", ".pt2", ".py")):
         _check_exists(path)
+    if name.endswith(".py") and not function.isidentifier():
+        raise InputError(f"{name} needs a function's name after it.", f"Write {name}:NAME.")
     return f"{path}{colon}{function}" if path.exists() else reference

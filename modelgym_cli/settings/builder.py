@@ -7,7 +7,7 @@ from dataclasses import dataclass, fields
 from typing import Any
 
 from modelgym_cli.compat.python import Self
-from modelgym_cli.errors import InputError
+from modelgym_cli.errors import InputError, choices_hint
 from modelgym_cli.settings.flags import flag_name, flags_for
 
 DEFAULT_WORKSPACE_GB = 4.0
@@ -21,6 +21,14 @@ _EXCLUSIVE_PAIRS = (
 )
 _HIGHEST_VALUES = {"builder_optimization_level": 5, "max_aux_streams": 1024, "dla_core": 1024}
 _CONSTRAINTS = ("obey_precision_constraints", "prefer_precision_constraints", "strict_types")
+
+# The names that any supported release takes. Preview features and compute capabilities change with each one.
+KNOWN_CHOICES = {
+    "tiling_optimization_level": ("none", "fast", "moderate", "full", "0", "1", "2", "3"),
+    "profiling_verbosity": ("none", "layer_names_only", "detailed"),
+    "hardware_compatibility_level": ("none", "ampere_plus", "same_compute_capability"),
+    "tactic_sources": ("cublas", "cublas_lt", "cudnn", "edge_mask_convolutions", "jit_convolutions"),
+}
 
 # What the SDK reports for a number that it chooses itself.
 _SDK_CHOOSES = -1
@@ -152,6 +160,20 @@ class BuilderSettings:
         for name in _WORD_LISTS:
             values[name] = ",".join(values[name]) or None
         return flags_for(values)
+
+
+def check_known_choice(setting: str, given: object) -> None:
+    """Refuse a name that no release has, without loading an SDK. The installed one may refuse more."""
+    choices = KNOWN_CHOICES[setting]
+    spellings = {enum_spelling(prefix + name) for name in choices for prefix in ("", "k")}
+    for word in _split_words(given):
+        if enum_spelling(word.lstrip("+-")) not in spellings:
+            raise InputError(f"{flag_name(setting)} is '{word}'.", choices_hint(word.lower(), choices, "It takes"))
+
+
+def enum_spelling(name: str) -> str:
+    """Return a form in which trtexec's spellings, such as ampere+ and layer_names_only, match the enums' names."""
+    return "".join(filter(str.isalnum, name.upper().replace("+", "PLUS")))
 
 
 def _split_words(given: object) -> tuple[str, ...]:

@@ -7,6 +7,8 @@ from modelgym_cli.errors import InputError, choices_hint
 from modelgym_cli.settings.dynamic_axes import DynamicAxes, dynamic_axis_flags
 from modelgym_cli.settings.flags import flags_for
 
+OLDEST_OPSET = 9
+
 
 class Exporter(StrEnum):
     """Which of PyTorch's two exporters traces the model."""

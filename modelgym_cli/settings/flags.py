@@ -1,11 +1,20 @@
 """Spells settings as command-line flags, for messages and for commands that the user can copy."""
 
+import math
 from collections.abc import Mapping
+
+from modelgym_cli.errors import InputError
 
 
 def flag_name(field: str) -> str:
     """Return the flag of a setting: `--max-batch` for `max_batch`."""
     return f"--{field.replace('_', '-')}"
+
+
+def check_at_least(field: str, value: float | None, *, least: int) -> None:
+    """Refuse a setting that is given, and is under `least` or not finite."""
+    if value is not None and not least <= value < math.inf:
+        raise InputError(f"{flag_name(field)} is {value}.", f"Give {least} or more.")
 
 
 def flags_for(values: Mapping[str, object]) -> list[str]:

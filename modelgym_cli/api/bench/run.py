@@ -14,20 +14,18 @@ from modelgym_cli.api.bench.report import write_bench_report
 from modelgym_cli.api.bench.results import BenchResult, Timing
 from modelgym_cli.api.bench.workload import Workload, make_workload
 from modelgym_cli.api.doctor import diagnose
-from modelgym_cli.errors import InputError, ToolError, choices_hint, listing
+from modelgym_cli.errors import InputError, ToolError, listing
 from modelgym_cli.files.inputs import StrPath
 from modelgym_cli.files.outputs import check_outputs
 from modelgym_cli.formats.manifest import manifest_path
 from modelgym_cli.graph.source import Source
+from modelgym_cli.settings.bench import backend_names
 from modelgym_cli.settings.data import DataOptions, DataSource, data_files
 from modelgym_cli.settings.engine import EngineOptions
 from modelgym_cli.settings.shapes import ShapeSettings
 from modelgym_cli.tensors.feeds import cast_feed
 from modelgym_cli.trt.cuda import describe_gpu
 from modelgym_cli.trt.runtime.plan import check_is_plan
-
-# What can be asked for. 'torch' also brings 'torch-compile'.
-BACKENDS = ("onnx", "trt", "torch")
 
 
 def bench(
@@ -73,7 +71,7 @@ def bench(
     """
     options = EngineOptions(sdk=sdk, device=device, plugins=tuple(plugins), allow_host_code=allow_host_code)
     source = Source.open(model)
-    asked = _backend_names(backends)
+    asked = backend_names(backends)
     engine_paths = _find_engines(engines, asked, Path(model).with_suffix(".engine"))
     if engine_paths:
         source = source.as_built(engine_paths[0])
@@ -99,17 +97,6 @@ def bench(
     if report:
         write_bench_report(Path(report), result)
     return result
-
-
-def _backend_names(backends: Iterable[str]) -> set[str]:
-    """Return the names asked for. One string may hold several, with commas between them."""
-    texts = [backends] if isinstance(backends, str) else backends
-    names: set[str] = set()
-    for text in texts:
-        names.update(word.strip().lower() for word in text.split(","))
-    if unknown := sorted(names - set(BACKENDS)):
-        raise InputError(f"'{unknown[0]}' is not a back end.", choices_hint(unknown[0], BACKENDS, "Back ends"))
-    return names
 
 
 def _find_engines(engines: Iterable[StrPath] | StrPath, asked: Collection[str], default: Path) -> list[Path]:

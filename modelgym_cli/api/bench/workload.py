@@ -11,8 +11,9 @@ from modelgym_cli.data.synthetic import generate
 from modelgym_cli.errors import InputError, listing
 from modelgym_cli.formats.manifest import Manifest, read_manifest
 from modelgym_cli.graph.source import Source
+from modelgym_cli.settings.bench import check_batch_sizes
 from modelgym_cli.settings.data import DataOptions, DataSource
-from modelgym_cli.settings.shapes import LARGEST_SIZE, AxisRange, ShapeSettings
+from modelgym_cli.settings.shapes import AxisRange, ShapeSettings
 from modelgym_cli.tensors.axes import AxisRole, axis_roles
 from modelgym_cli.tensors.batching import ONE_ROW, batch_range, batch_size, shapes_at
 from modelgym_cli.tensors.engine_io import EngineIo
@@ -121,8 +122,7 @@ def _first_manifest(signature: Signature, engines: Sequence[Path]) -> Manifest |
 
 
 def _dynamic_batch_sizes(asked: Sequence[int], allowed: AxisRange) -> Sequence[int]:
-    if not all(1 <= size <= LARGEST_SIZE for size in asked):
-        raise InputError(f"--batch-sizes is {listing(asked)}.", "Give sizes of 1 or more.")
+    check_batch_sizes(asked)
     return asked or [size for size in _DEFAULT_BATCH_SIZES if allowed.min <= size <= allowed.max]
 
 

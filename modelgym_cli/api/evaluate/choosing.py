@@ -1,46 +1,34 @@
 """Chooses the scorer that suits a task and its data, and the metric that the user asked for."""
 
 import random
-import re
 from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
 
 from modelgym_cli.api.evaluate.classes import OneClass, SeveralClasses, class_scores
 from modelgym_cli.api.evaluate.detections import Detections
 from modelgym_cli.api.evaluate.entities import Entities
 from modelgym_cli.api.evaluate.models import Answering
 from modelgym_cli.api.evaluate.plain import Outputs, Transcripts
-from modelgym_cli.api.evaluate.retrieval import RANKING_METRICS, Retrieval
+from modelgym_cli.api.evaluate.retrieval import Retrieval
 from modelgym_cli.api.evaluate.scorer import Scorer
 from modelgym_cli.api.evaluate.scores import Scores
 from modelgym_cli.api.pipeline.pipeline import Pipeline
 from modelgym_cli.data.labelled.classes import numbered_names
 from modelgym_cli.data.labelled.sets import Collection, Example, LabelledData
-from modelgym_cli.errors import InputError, choices_hint, listing
+from modelgym_cli.errors import InputError, listing
 from modelgym_cli.metrics.quality.custom import custom_metric
 from modelgym_cli.metrics.quality.metric import Metric
+from modelgym_cli.settings.gate import RANKING_METRICS, metric_named
 from modelgym_cli.settings.tasks import TaskName
-
-_METRICS = ("accuracy", "f1", "spearman", *RANKING_METRICS, "wer")
-_WITH_DEPTH = re.compile(rf"({'|'.join(RANKING_METRICS)})@([1-9][0-9]{{0,5}})")
 
 
 class AskedMetric:
     """The value of `--metric`. A user's function is loaded at once, so that a mistake shows before any model runs."""
 
     def __init__(self, text: str | None) -> None:
-        self.name = text.lower() if text else None
-        self.depth: int | None = None
-        """How many documents count, as in ndcg@5."""
-        self.custom: Metric | None = None
-        if text and (match := re.fullmatch(r"(.+\.py)(?::(.*))?", text)):
-            self.custom = custom_metric(Path(match[1]), match[2] or "")
-        elif self.name and (match := _WITH_DEPTH.fullmatch(self.name)):
-            self.name, self.depth = match[1], int(match[2])
-        elif self.name and self.name not in _METRICS:
-            hint = choices_hint(self.name, [*_METRICS, "file.py:function"], "Metrics")
-            raise InputError(f"'{text}' is not a metric.", hint)
+        choice = metric_named(text)
+        self.name, self.depth = choice.name, choice.depth
+        self.custom = custom_metric(choice.file, choice.function) if choice.file else None
 
     def of(self, scorer: Scorer, task: TaskName) -> Metric:
         """Return the metric that was asked for, or the task's own."""

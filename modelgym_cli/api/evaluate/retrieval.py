@@ -19,7 +19,6 @@ from modelgym_cli.metrics.quality.metric import Metric
 from modelgym_cli.settings.tasks import TaskName
 from modelgym_cli.tensors.batching import chunks
 
-RANKING_METRICS = ("ndcg", "recall", "map")
 _DEPTH = 10
 _FULL_DEPTH = 1000
 # A reranker is given each query's judged documents, and others at random up to this many.

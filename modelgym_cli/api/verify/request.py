@@ -5,11 +5,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from modelgym_cli.errors import InputError
 from modelgym_cli.metrics.tensor_error import Tolerance
 from modelgym_cli.settings.budget import Budget
 from modelgym_cli.settings.data import DataOptions, DataSource
 from modelgym_cli.settings.engine import EngineOptions
+from modelgym_cli.settings.flags import check_at_least
 from modelgym_cli.settings.precision import PrecisionSettings
 from modelgym_cli.settings.shapes import ShapeSettings
 from modelgym_cli.tensors.runner import Runner
@@ -37,10 +37,8 @@ class VerifyRequest:
     engine_options: EngineOptions = field(default_factory=EngineOptions)
 
     def __post_init__(self) -> None:
-        if self.seed < 0:
-            raise InputError(f"--seed is {self.seed}.", "Give 0 or more.")
-        if self.samples is not None and self.samples < 1:
-            raise InputError(f"--samples is {self.samples}.", "Give 1 or more.")
+        check_at_least("seed", self.seed, least=0)
+        check_at_least("samples", self.samples, least=1)
 
     def to_arguments(self) -> list[str]:
         """Return the words after `mgym verify` that repeat this check from any folder, without its data."""

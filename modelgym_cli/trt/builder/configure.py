@@ -7,7 +7,7 @@ from collections.abc import Collection, Sequence
 from typing import Any
 
 from modelgym_cli.errors import InputError, MgymError, UnavailableError, choices_hint, listing
-from modelgym_cli.settings.builder import BuilderSettings
+from modelgym_cli.settings.builder import BuilderSettings, enum_spelling
 from modelgym_cli.settings.flags import flag_name
 from modelgym_cli.trt.log import Transcript
 from modelgym_cli.trt.sdk import NAMES_IN_OTHER_RELEASES, Sdk
@@ -126,7 +126,7 @@ class Configuration:
     def _set_compute_capabilities(self, words: Sequence[str]) -> None:
         members = self._sdk.members("ComputeCapability")
         targets = {name.removeprefix("SM"): member for name, member in members.items() if name.startswith("SM")}
-        wanted = list(dict.fromkeys(_normalized(word).removeprefix("SM") for word in words))
+        wanted = list(dict.fromkeys(enum_spelling(word).removeprefix("SM") for word in words))
         for number in wanted:
             if number not in targets:
                 raise self._wrong_value("compute_capability", number, targets)
@@ -173,7 +173,7 @@ class Configuration:
         """Return the enum's member that `given` names, in Python's, C++'s or trtexec's spelling."""
         members = self._sdk.members(enum)
         for index, (name, member) in enumerate(members.items()):
-            if _normalized(given) in (_normalized(name), _normalized(f"k{name}")):
+            if enum_spelling(given) in (enum_spelling(name), enum_spelling(f"k{name}")):
                 return member
             # trtexec gives the tiling level as a number.
             if setting == "tiling_optimization_level" and given == str(index):
@@ -183,14 +183,9 @@ class Configuration:
     def _wrong_value(self, setting: str, given: str, allowed: Collection[str]) -> MgymError:
         message = f"{self._sdk} has no {given} for {flag_name(setting)}."
         hint = choices_hint(given.upper(), allowed, "It has")
-        if _normalized(given) in map(_normalized, NAMES_IN_OTHER_RELEASES):
+        if enum_spelling(given) in map(enum_spelling, NAMES_IN_OTHER_RELEASES):
             return UnavailableError(message, hint)
         return InputError(message, hint)
-
-
-def _normalized(name: str) -> str:
-    """Return a form in which trtexec's spellings, such as ampere+ and layer_names_only, match the enums' names."""
-    return "".join(filter(str.isalnum, name.upper().replace("+", "PLUS")))
 
 
 def _json_value(value: Any) -> Any:
