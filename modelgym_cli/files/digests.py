@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 import time
 from collections.abc import Iterable
 from contextlib import suppress
@@ -58,9 +59,14 @@ class Digests:
         """Return the SHA-256 of each file."""
         return [self.of_file(file) for file in files]
 
-    def of_path(self, path: Path) -> str:
-        """Return a hash of a file or a folder. Names inside a folder count, and so does a file's suffix."""
-        return digest_of(path.suffix, [(str(file.relative_to(path)), self.of_file(file)) for file in files_under(path)])
+    def of_path(self, path: Path, ignored: re.Pattern[str] | None = None) -> str:
+        """Return a hash of a file or a folder. Names inside a folder count, and so does a file's suffix.
+
+        A file whose path inside the folder holds the pattern `ignored` does not count.
+        """
+        files = {str(file.relative_to(path)): file for file in files_under(path)}
+        counted = [name for name in files if not (ignored and ignored.search(name))]
+        return digest_of(path.suffix, [(name, self.of_file(files[name])) for name in counted])
 
     def save(self, *, drop_unused: bool) -> None:
         """Store the hashes for the next run."""

@@ -1,10 +1,22 @@
 """The JUnit and HTML reports of `make`."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from modelgym_cli.errors import MgymError
 from modelgym_cli.project.results import MakeResult, Status, TargetResult
 from modelgym_cli.reports.junit import JunitCase, write_suite
+
+
+@contextmanager
+def reporting_errors(report: Path | None, junit: Path | None) -> Iterator[None]:
+    """Write an error that ends the run into the reports, so that an earlier run's do not stand for this one."""
+    try:
+        yield
+    except MgymError as error:
+        write_reports(error, report, junit)
+        raise
 
 
 def write_reports(outcome: MakeResult | MgymError, report: Path | None, junit: Path | None) -> None:

@@ -18,7 +18,7 @@ from modelgym_cli.project.executor import Executor, LocalExecutor, remove_other_
 from modelgym_cli.project.keys import Command
 from modelgym_cli.project.publishing import is_published, publish
 from modelgym_cli.project.reading import read_project
-from modelgym_cli.project.report import write_reports
+from modelgym_cli.project.report import reporting_errors, write_reports
 from modelgym_cli.project.results import MakeResult, Status, TargetResult
 from modelgym_cli.project.steps import OUTPUTS, Planner, Work
 from modelgym_cli.project.target import Target
@@ -64,18 +64,17 @@ def make_project(request: MakeRequest, commands: Mapping[str, Command]) -> MakeR
     """Bring the targets up to date, and write the reports."""
     reports = [path for path in (request.report, request.junit) if path]
     check_outputs(reports, [path for path in (request.file, request.baseline) if path])
-    try:
-        result = _make(request, commands)
-    except MgymError as error:
-        # An earlier run's report must not stand for a run that could not start.
-        write_reports(error, request.report, request.junit)
-        raise
+    with reporting_errors(request.report, request.junit):
+        targets = read_project(request.file, commands, request.budget)
+    if reports:
+        check_outputs(reports, {path for target in targets for path in target.inputs})
+    with reporting_errors(request.report, request.junit):
+        result = _make(request, _named(targets, request.names), commands)
     write_reports(result, request.report, request.junit)
     return result
 
 
-def _make(request: MakeRequest, commands: Mapping[str, Command]) -> MakeResult:
-    targets = _named(read_project(request.file, commands, request.budget), request.names)
+def _make(request: MakeRequest, targets: Sequence[Target], commands: Mapping[str, Command]) -> MakeResult:
     baseline = read_baseline(request.baseline) if request.baseline else None
     folder = request.output.absolute() / _STEPS_FOLDER
     check_outputs([folder / "digests"])

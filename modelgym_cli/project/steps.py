@@ -106,7 +106,7 @@ class Planner:
         if is_factory(name):
             file, _, function = name.rpartition(":")
             return [self._once("path", Path(file)), file, function]
-        return self._once("path", Path(name)) if Path(name).is_absolute() else self._once("hub", (name, revision))
+        return self._once("model", name) if Path(name).is_absolute() else self._once("hub", (name, revision))
 
     def _once(self, kind: str, what: Any) -> object:
         if (kind, what) not in self._known:
@@ -123,6 +123,8 @@ class Planner:
                 return self._digests.of_files([what, *(Path(str(example.sample)) for example in read_coco(what))])
             case "sdk":
                 return digest_of(sdk_stamp(what))
+            case "model":
+                return model_identity(what, None, self._digests)
             case "hub":
                 return model_identity(what[0], what[1], self._digests)
         return self._digests.of_path(what)

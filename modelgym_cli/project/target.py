@@ -1,5 +1,6 @@
 """One engine that a project asks for."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -31,6 +32,15 @@ class Target:
     steps: Mapping[str, Settings]
     """The settings of each command that it needs."""
     allowance: Allowance
+
+    @property
+    def inputs(self) -> list[Path]:
+        """The local files and folders that its entry names."""
+        values = [value for settings in self.steps.values() for value in settings.values()]
+        items = [item for value in values for item in (value if isinstance(value, tuple) else [value])]
+        # A reference is a text, which may end in a function's name.
+        paths = [Path(re.sub(r"(?<=\.py):\w+$", "", str(item))) for item in (self.source, *items)]
+        return [path for path in paths if path.is_absolute()]
 
     @property
     def folder(self) -> Path:

@@ -118,6 +118,30 @@ def test_a_bad_calibration_fails_each_time_and_leaves_the_old_engine(project, in
     assert engine.read_bytes() == good
 
 
+@pytest.mark.parametrize("name", ["mgym.toml", "a.onnx", "held-out.npz", "metric.py"])
+def test_a_report_never_replaces_an_input(project, mgym, name):
+    Path("metric.py").write_text("def score(): ...")
+    edit('"b.onnx"', '"b.onnx"\neval = { data = "calibration.npz", metric = "metric.py:score" }')
+    before = Path(name).read_bytes()
+    assert "is also an input" in mgym("make", "b", "--junit", name, code=2).stderr
+    assert Path(name).read_bytes() == before
+
+
+def test_what_is_made_from_a_model_is_no_part_of_it():
+    def identity_after(*names):
+        for name in names:
+            Path("model", name).parent.mkdir(exist_ok=True)
+            Path("model", name).write_text(name)
+        return model_identity("model", None, Digests())
+
+    first = identity_after("config.json")
+    exported = ("m.onnx", "m.onnx.0123456789ab.data", "m.processor/tokenizer.json")
+    built = ("m.engine", "m.engine.json", "m.engine.verified", "m.engine.processor-01234567/tokenizer.json")
+    assert identity_after(*exported, *built) == first
+    read = ("model.safetensors", "1_Pooling/config.json", "my.processor.py", "search.engine.bin")
+    assert len({first, *map(identity_after, read)}) == 1 + len(read)
+
+
 def test_a_baseline_holds_each_figure_to_its_allowance():
     before = read_baseline(ROOT / "tests/fixtures/make_1.json")["a/fp16"]
 
@@ -195,6 +219,7 @@ def test_an_export_is_shared_and_can_be_skipped(in_process):
     graphs.mlp("model.onnx")
     assert not export().skipped
     assert not export(opset=18).skipped
+    assert [export(output_path=model / "model.onnx").skipped for _ in range(2)] == [False, True]
 
 
 @pytest.mark.slow
