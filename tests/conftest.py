@@ -8,6 +8,7 @@ from typer.testing import CliRunner
 
 from modelgym_cli.cli.app import app
 from modelgym_cli.trt.cuda import find_gpu
+from tests.support.ray_cluster import running_cluster
 
 TIME_LIMIT = 300
 LONG_TIME_LIMIT = 3600
@@ -62,6 +63,13 @@ def in_empty_folder(tmp_path, tmp_path_factory, monkeypatch):
 def no_gpu():
     if find_gpu() is not None:
         pytest.skip("this checks a machine with no GPU")
+
+
+@pytest.fixture(scope="session")
+def ray_cluster(tmp_path_factory):
+    """Two nodes, an L4 and an H100 by their labels, that see no test's folder."""
+    with running_cluster(tmp_path_factory.getbasetemp()) as cluster:
+        yield cluster
 
 
 @dataclass
