@@ -18,14 +18,21 @@ def read_baseline(path: Path) -> dict[str, TargetResult]:
     """Return the targets that passed in an earlier run's JSON, by label."""
     read_head(path, "baseline")
     try:
-        record = json.loads(path.read_bytes())
+        record = json.loads(path.read_bytes(), parse_constant=_refuse_constant)
+        if not isinstance(record, dict):
+            raise ValueError("it is not a JSON object")
         if (version := record.get("format_version", 1)) <= FORMAT_VERSION:
             targets = from_record(record, MakeResult).targets
             return {each.label: each for each in targets if each.status in (Status.BUILT, Status.UNCHANGED)}
-    except (ValueError, TypeError, AttributeError, RecursionError) as error:
+    except (ValueError, TypeError, RecursionError) as error:
         hint = "Save one with: mgym make --json > baseline.json"
-        raise InputError(f"{path} is not the result of a make: {first_line(error)}.", hint) from None
+        raise InputError(f"{path} is not the result of a make: {first_line(error).rstrip('.')}.", hint) from None
     raise InputError(f"{path} has format {version}; this mgym reads up to {FORMAT_VERSION}.", "Upgrade mgym.")
+
+
+def _refuse_constant(word: str) -> None:
+    """Refuse NaN and Infinity, which Python's parser takes, and than which nothing is ever worse."""
+    raise ValueError(f"it holds {word}")
 
 
 def regressions(now: TargetResult, before: TargetResult, allowance: Allowance) -> dict[str, str | None]:

@@ -100,6 +100,9 @@ class _Reader:
         with self._at(f"{place}.{name}"):
             if name not in keys:
                 self._check_misplaced(name, is_in_table=not tables)
+                if isinstance(given, dict) and "source" in given:
+                    quoted = f'[models."{place.removeprefix("models.")}.{name}"]'
+                    raise InputError("A dot in a model's name starts another table.", f"Write {quoted}.")
             _check_known(name, (*keys, *tables))
             value = keys[name].read(given, folder)
             if name in REFERENCES:
@@ -275,7 +278,8 @@ def _check_exists(path: Path) -> None:
 
 def _folder_name(name: str) -> str:
     if not _FOLDER_NAME.fullmatch(name):
-        raise InputError(f"'{name}' cannot name a folder.", "Use letters, digits, dots, dashes and underscores.")
+        hint = "Use up to 100 letters, digits, dots, dashes and underscores, and start with a letter or a digit."
+        raise InputError(f"'{name}' cannot name a folder.", hint)
     return name
 
 
@@ -283,7 +287,9 @@ def _located(reference: str, folder: Path) -> str:
     """Return a reference to a local file with an absolute path, and any other as it is."""
     name, colon, function = reference.rpartition(":") if is_factory(reference) else (reference, "", "")
     path = in_folder(name, folder)
-    if colon or name.startswith((".", "/", "~")) or name.lower().endswith((".onnx", ".pt2", ".py")):
+    # A Hub id has at most one slash, though its revision may have more.
+    is_path = name.startswith((".", "/", "~")) or name.partition("@")[0].count("/") > 1
+    if colon or is_path or name.lower().endswith((".onnx", ".pt2", ".py")):
         _check_exists(path)
     if name.endswith(".py") and not function.isidentifier():
         raise InputError(f"{name} needs a function's name after it.", f"Write {name}:NAME.")

@@ -60,6 +60,8 @@ def read(text, encoding="utf-8", **budget):
         (MODEL + "max_batch = ", ["not valid TOML"]),
         (MODEL.replace("models", "model"), ["'models'"]),
         (MODEL.replace(".a]", '."../a"]'), ["cannot name a folder"]),
+        (MODEL.replace(".a]", ".bge-v1.5]"), ['[models."bge-v1.5"]']),
+        (HUB.replace("org/", "modles/org/"), ["models.a.source", "does not exist"]),
         ("[models.a]", ["no source"]),
     ],
 )

@@ -7,6 +7,7 @@ import sys
 import time
 from dataclasses import replace
 from pathlib import Path
+from xml.etree import ElementTree
 
 import numpy as np
 import pytest
@@ -151,6 +152,24 @@ def test_a_baseline_holds_each_figure_to_its_allowance():
     assert worse(error=0.0012, score=0.895, latency_ms={"1": 1.09}) == []
     assert worse(error=0.0013, score=0.894, latency_ms={"1": 1.11}) == ["verify", "eval", "bench"]
     assert worse(score=0.8, lower_is_better=True, latency_ms={"1": 9}, gpu_name="Other") == []
+
+
+@pytest.mark.parametrize("figure", ["NaN", "Infinity", '"0.001"'])
+def test_a_baseline_with_a_figure_that_is_no_number_is_refused(project, mgym, figure):
+    record = json.loads((ROOT / "tests/fixtures/make_1.json").read_text())
+    record["targets"][0]["error"] = "FIGURE"
+    Path("baseline.json").write_text(json.dumps(record).replace('"FIGURE"', figure))
+    assert "is not the result of a make" in mgym("make", "--baseline", "baseline.json", code=2).stderr
+    assert not Path("out").exists()
+
+
+def test_names_stay_text_in_the_table_and_the_reports(mgym):
+    name = "<script>[bold]\x1b[31m&.onnx"
+    Path(name).write_text("<html>")
+    Path("mgym.toml").write_text(f"[models.a]\nsource = {json.dumps(name)}")
+    assert "<script>[bold]\\x1b[31m&" in mgym("make", "--report", "r.html", "--junit", "j.xml", code=1).stdout
+    assert "&lt;script&gt;[bold]" in Path("r.html").read_text()
+    assert "<script>[bold]?[31m&" in ElementTree.parse("j.xml").find("*/failure").get("message")
 
 
 def test_steps_go_to_free_gpus_of_their_kind(project, monkeypatch, mgym):

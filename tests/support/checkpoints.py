@@ -90,12 +90,12 @@ OTHER_KINDS = {
 }
 
 
-def save(folder, architecture="bert", model_class=None, dtype=torch.float32):
+def save(folder, architecture="bert", model_class=None, dtype=torch.float32, **config):
     """Save a seeded model into the folder, and return its path. `model_class` gives it another head."""
     class_name, options = (ARCHITECTURES | OTHER_KINDS)[architecture]
     kind = getattr(transformers, model_class or class_name)
     torch.manual_seed(1)
-    model = kind(kind.config_class(**copy.deepcopy(options)))
+    model = kind(kind.config_class(**copy.deepcopy(options | config)))
     # transformers starts biases at 0, where a rewrite that lost one would not show.
     for name, parameter in model.named_parameters():
         if name.endswith(".bias"):
