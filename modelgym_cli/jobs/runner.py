@@ -98,7 +98,7 @@ class JobRunner:
                 outcome = Outcome(result=json.loads(self._path(job, "result").read_bytes()), is_resumed=True)
             except (OSError, ValueError):
                 continue
-            if _still_holds(job, outcome):
+            if _still_holds(job, outcome, self.timeout):
                 outcomes[job.key] = outcome
         return outcomes
 
@@ -119,18 +119,25 @@ class JobRunner:
     def _finish(self, ended: _Running) -> Outcome:
         exit_code = ended.process.poll()
         ended.kill()
-        if exit_code is None:
-            return Outcome.of_error(ToolError(f"it was stopped after {self.timeout:g} s, taken for a hang"))
         result_file = self._path(ended.job, "result")
+        if exit_code is None:
+            outcome = Outcome.of_error(ToolError(f"it was stopped after {self.timeout:g} s, taken for a hang"))
+            _save_failure(result_file, outcome, hung_after=self.timeout)
+            return outcome
         try:
             outcome = Outcome(result=json.loads(result_file.read_bytes()), exit_code=exit_code)
         except ValueError:
             outcome = Outcome.of_error(_cause_of_death(exit_code, self.log_of(ended.job)))
         # A lack of memory or disk may be gone next time. Any other failure would only come again.
         if outcome.failure and outcome.exit_code != UnavailableError.exit_code:
-            with atomic_write(result_file) as file:
-                file.write(json.dumps({**outcome.result, "lasting": True}).encode())
+            _save_failure(result_file, outcome)
         return outcome
+
+
+def _save_failure(result_file: Path, outcome: Outcome, hung_after: float | None = None) -> None:
+    """Record a failure that would only come again, so that a later run need not wait for it."""
+    with atomic_write(result_file) as file:
+        file.write(json.dumps({**outcome.result, "lasting": True, "hung_after": hung_after}).encode())
 
 
 def _take_ended(running: list[_Running]) -> Iterator[_Running]:
@@ -141,9 +148,10 @@ def _take_ended(running: list[_Running]) -> Iterator[_Running]:
             yield each
 
 
-def _still_holds(job: Job, earlier: Outcome) -> bool:
+def _still_holds(job: Job, earlier: Outcome, timeout: float) -> bool:
     if earlier.failure:
-        return bool(earlier.result.get("lasting")) and not job.is_retried
+        has_more_time = timeout > (earlier.result.get("hung_after") or math.inf)
+        return bool(earlier.result.get("lasting")) and not job.is_retried and not has_more_time
     return job.makes is None or job.makes.exists()
 
 

@@ -36,6 +36,14 @@ def test_a_crash_and_a_hang_cost_one_job_each_and_finished_jobs_are_not_repeated
     assert started() == []
 
 
+def test_a_hang_is_tried_again_only_with_more_time():
+    first, same, longer = (run(job("hang"), timeout=seconds)[0] for seconds in (0.1, 0.1, 0.2))
+    assert not first.is_resumed
+    assert same.is_resumed
+    assert same.failure == first.failure
+    assert longer.failure == "it was stopped after 0.2 s, taken for a hang"
+
+
 def test_the_deadline_stops_what_runs_and_starts_nothing_more():
     outcomes = run(job("hang"), job("succeed"), deadline=time.monotonic() + 1)
     assert [each.failure for each in outcomes] == [OUT_OF_TIME, OUT_OF_TIME]
