@@ -38,6 +38,11 @@ def tower(model: Any, name: str, maker: ExampleMaker) -> Part:
     return Part(examples=examples, call=run_projected if is_projected else run_alone, component=name)
 
 
+def has_several_towers(model: Any) -> bool:
+    """Return whether `--component` has a choice of towers in this model."""
+    return len(_find_towers(model)) > 1
+
+
 def _find_towers(model: Any) -> dict[str, Any]:
     """Return the outermost submodules that take exactly one kind of input, by path."""
     towers: dict[str, Any] = {}

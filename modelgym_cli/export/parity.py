@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from modelgym_cli.errors import CheckFailedError, InputError
+from modelgym_cli.export.advice import after_mismatch
 from modelgym_cli.export.axes import axis_sizes
 from modelgym_cli.export.comparison import TOLERANCE, Comparison, Run, Sizes
 from modelgym_cli.export.job import IMAGE_STEP, ExportJob
@@ -47,9 +48,10 @@ def check_parity(job: ExportJob, model: ir.Model, limits: Mapping[str, AxisLimit
     for axis, stated in job.stated_axes.items():
         if axis in example and stated.max and stated.max <= _MOST_GROWTH * example[axis]:
             cases.append({**smallest, axis: stated.max})
-    runs = [_run_both(comparison, sizes) for sizes in cases]
+    hint = after_mismatch(job, example)
+    runs = [_run_both(comparison, sizes, hint) for sizes in cases]
     _correct_output_shapes(model, runs)
-    return Parity(relative_l2=_worst_error(signature, runs), limits=limits)
+    return Parity(relative_l2=_worst_error(signature, runs, hint), limits=limits)
 
 
 def _another_size(axis: str, example_size: int, limit: AxisLimit, is_image: bool) -> int:
@@ -65,14 +67,14 @@ def _another_size(axis: str, example_size: int, limit: AxisLimit, is_image: bool
     return next((size for size in allowed if size != example_size), example_size)
 
 
-def _run_both(comparison: Comparison, sizes: Sizes) -> Run:
+def _run_both(comparison: Comparison, sizes: Sizes, hint: str) -> Run:
     try:
         return comparison.run(sizes)
     except InputError as error:
-        raise _mismatch_error(_case_name(sizes), error.message) from error
+        raise _mismatch_error(_case_name(sizes), error.message, hint) from error
 
 
-def _worst_error(signature: Signature, runs: Sequence[Run]) -> float:
+def _worst_error(signature: Signature, runs: Sequence[Run], hint: str) -> float:
     """Return the largest relative L2 error, or raise an error for the first output that is out of tolerance."""
     tallies = [ErrorTally(spec.name) for spec in signature.outputs]
     for run in runs:
@@ -81,7 +83,7 @@ def _worst_error(signature: Signature, runs: Sequence[Run]) -> float:
     results = [tally.judge(TOLERANCE) for tally in tallies]
     for result in results:
         if not result.passed:
-            raise _mismatch_error(result.worst_case, f"in '{result.name}', {result.problem}.")
+            raise _mismatch_error(result.worst_case, f"in '{result.name}', {result.problem}.", hint)
     return max(result.relative_l2 or 0.0 for result in results)
 
 
@@ -131,10 +133,6 @@ def _case_name(sizes: Sizes) -> str:
     return ", ".join(f"{axis}={size}" for axis, size in sizes.items()) or "new values"
 
 
-def _mismatch_error(case: str | None, problem: str) -> CheckFailedError:
-    return CheckFailedError(
-        f"The exported graph does not match PyTorch at {case}: {problem} Nothing was written.",
-        "The trace may have frozen a size, or the model may be random or need particular inputs. "
-        "Try --no-dynamic-seq or --no-dynamic-batch, limit an axis with --dynamic-axis, "
-        "or give real samples as dummy_inputs.",
-    )
+def _mismatch_error(case: str | None, problem: str, hint: str) -> CheckFailedError:
+    message = f"The exported graph does not match PyTorch at {case}: {problem} Nothing was written."
+    return CheckFailedError(message, hint)

@@ -14,8 +14,9 @@ import onnx_ir as ir
 import torch
 
 from modelgym_cli.errors import InputError, MgymError, ToolError, first_line
+from modelgym_cli.export.advice import after_tracing_failed
 from modelgym_cli.export.axes import choose_dynamic_axes
-from modelgym_cli.export.job import Axes, ExportJob, Tensors
+from modelgym_cli.export.job import Axes, ExportJob, Tensors, axis_names
 from modelgym_cli.export.symbols import name_axes
 from modelgym_cli.export.tidy import tidy, warn_of_unused_input
 from modelgym_cli.export.torchscript import reads_values, trace_with_torchscript
@@ -75,7 +76,7 @@ def trace(
     newest = onnx.defs.onnx_opset_version()
     if opset is not None and not OLDEST_OPSET <= opset <= newest:
         raise InputError(f"--opset is {opset}.", f"Give {OLDEST_OPSET} to {newest}. The default is {DEFAULT_OPSET}.")
-    with _explaining_failures():
+    with _explaining_failures(job, {}):
         axes, examples = choose_dynamic_axes(job, dynamic_batch, dynamic_seq)
     if exporter == Exporter.TORCHSCRIPT:
         if reads_values(job):
@@ -97,7 +98,7 @@ def trace(
 
 
 def _with_dynamo(job: ExportJob, examples: Tensors, axes: Axes, opset: int | None) -> Trace:
-    with _explaining_failures():
+    with _explaining_failures(job, axes):
         program = _torch_export(job, examples, axes)
         model = _to_onnx(program, list(examples), _output_names(job), opset)
     limits = name_axes(model, axes, program.range_constraints, job)
@@ -108,7 +109,7 @@ def _with_dynamo(job: ExportJob, examples: Tensors, axes: Axes, opset: int | Non
 
 
 def _with_torchscript(job: ExportJob, examples: Tensors, axes: Axes, opset: int | None) -> Trace:
-    with _explaining_failures():
+    with _explaining_failures(job, axes):
         version = max(opset or 0, DEFAULT_OPSET)
         model = trace_with_torchscript(_Positional(job), examples, axes, _output_names(job), version)
     kept = {value.name: axes[value.name] for value in model.graph.inputs if value.name}
@@ -133,13 +134,13 @@ def _after_dynamo_failed(error: ToolError, job: ExportJob, examples: Tensors, ax
 
 
 @contextmanager
-def _explaining_failures() -> Iterator[None]:
+def _explaining_failures(job: ExportJob, axes: Axes) -> Iterator[None]:
     try:
         yield
     except MgymError:
         raise
     except Exception as error:  # The model's own code runs here, and may raise anything.
-        raise _tracing_error(error) from error
+        raise _tracing_error(error, after_tracing_failed(job, axis_names(axes))) from error
 
 
 def _output_names(job: ExportJob) -> list[str]:
@@ -191,18 +192,13 @@ def _set_opset(model: ir.Model, opset: int | None) -> None:
         _log.warning("Writing opset %d. %s", opset_of(model), error.message)
 
 
-def _tracing_error(error: BaseException) -> ToolError:
+def _tracing_error(error: BaseException, hint: str) -> ToolError:
     """Return an error that shows the first cause and the model's own line, in place of pages of torch's log."""
     while error.__cause__ is not None:
         error = error.__cause__
     frame = _last_frame_in_model(error)
     place = f" (at {frame.filename}:{frame.lineno}: {frame.line})" if frame else ""
-    return _TracingError(
-        f"PyTorch could not export the model: {first_line(error)[:300]}{place}",
-        "A branch or a size that depends on a tensor's values cannot be traced: use torch.where or torch.cond. "
-        "Fixed shapes may help (--no-dynamic-seq, --no-dynamic-batch), or one tower (--component). "
-        "-v shows PyTorch's own log.",
-    )
+    return _TracingError(f"PyTorch could not export the model: {first_line(error)[:300]}{place}", hint)
 
 
 def _last_frame_in_model(error: BaseException) -> traceback.FrameSummary | None:
