@@ -45,11 +45,16 @@ class AudioEncoder:
     """
 
     def __init__(self, signature: Signature, processor: Processor, ranges: Mapping[str, AxisRange]) -> None:
+        self._input, *self._others = signature.inputs
+        if not self._input.is_float:
+            raise InputError(
+                f"The data is audio, but the model takes tokens or other integers in '{self._input.name}'.",
+                "Audio goes to a speech model's encoder. Give a decoder its inputs in a .npz file.",
+            )
         self._settings = processor.feature_settings()
         if not self._settings:
             processor.required("preprocessor_config.json", "Audio")
         self.rate: int = self._settings.get("sampling_rate", _DEFAULT_RATE)
-        self._input, *self._others = signature.inputs
         self.shortest = 0
         self.longest: int | None = None
         self._extractor: Any = None

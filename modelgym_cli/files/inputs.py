@@ -1,5 +1,6 @@
 """Recognises input files by their first bytes, and says what is wrong with those that cannot be used."""
 
+import glob
 import hashlib
 import os
 from collections.abc import Iterable
@@ -7,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
 
-from modelgym_cli.errors import InputError
+from modelgym_cli.errors import InputError, listing
 
 StrPath = str | os.PathLike[str]
 
@@ -15,6 +16,10 @@ StrPath = str | os.PathLike[str]
 PLAN_MAGIC = {b"ftrt": "tensorrt", b"vtrt": "rtx"}
 
 _EXPORT_FIRST = "Make an ONNX file from the model first: mgym export MODEL"
+_MADE_BY = {
+    "calibration table": "mgym calibrate MODEL.onnx --data SAMPLES -o TABLE",
+    "engine": "mgym build MODEL.onnx",
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,9 +61,7 @@ def read_head(path: Path, what: str, size: int = 64) -> bytes:
         with path.open("rb") as file:
             head = file.read(size)
     except FileNotFoundError:
-        raise InputError(
-            f"The {what} {path} does not exist.", f"Check the path. The current folder is {Path.cwd()}."
-        ) from None
+        raise InputError(f"The {what} {path} does not exist.", _hint_for_missing(path, what)) from None
     except IsADirectoryError:
         raise InputError(f"The {what} {path} is a folder.", "Name the file itself.") from None
     except OSError as error:
@@ -68,6 +71,15 @@ def read_head(path: Path, what: str, size: int = 64) -> bytes:
     if not head:
         raise InputError(f"The {what} {path} is empty.", "Copy, download or make it again.")
     return head
+
+
+def _hint_for_missing(path: Path, what: str) -> str:
+    # An encoder-decoder that was exported as w.onnx is in w.encoder.onnx and w.decoder.onnx.
+    parts = sorted(path.parent.glob(f"{glob.escape(path.stem)}.*{glob.escape(path.suffix)}")) if path.suffix else []
+    if parts:
+        return f"Name one of these instead: {listing(map(str, parts))}."
+    hint = f"Check the path. The current folder is {Path.cwd()}."
+    return f"{hint} To make one: {_MADE_BY[what]}" if what in _MADE_BY else hint
 
 
 def plan_start(file: BinaryIO) -> int | None:

@@ -77,3 +77,11 @@ def test_audio_through_a_spectrogram_processor():
     write_wav(tone(16000), 16000)
     expected = extractor(tone(16000), sampling_rate=16000, return_tensors="np")["input_features"]
     np.testing.assert_allclose(read(model, "a.wav")["x"], expected, atol=1e-2)
+
+
+def test_audio_for_a_decoder_is_sent_to_the_encoder(waveform_model):
+    write_wav(tone(16000), 16000)
+    graphs.write("d.onnx", "g (int64[batch, sequence] ids) => (int64[batch, sequence] y) { y = Abs(ids) }")
+    with pytest.raises(InputError, match="The data is audio, but the model takes tokens") as raised:
+        read("d.onnx", "a.wav")
+    assert "encoder" in raised.value.hint
