@@ -1,4 +1,4 @@
-"""From a Hugging Face or PyTorch model to a TensorRT engine that is proven right.
+"""From a Hugging Face or PyTorch model to a TensorRT engine that is checked against it.
 
 The names in `__all__` are the public API. Every other module and name may change between releases.
 """

@@ -11,6 +11,7 @@ from typer.core import TyperGroup
 
 from modelgym_cli.cli import bench, build, calibrate, doctor, eval, export, inspect, make, package, run, tune, verify
 from modelgym_cli.cli.groups import with_groups
+from modelgym_cli.cli.parsing import Command, hide_switch_types
 from modelgym_cli.cli.supervisor import supervised
 from modelgym_cli.cli.terminal import Terminal
 from modelgym_cli.errors import InputError, MgymError
@@ -52,6 +53,10 @@ class _ErrorBoundary(TyperGroup):
             code = _report(error, _terminal_for(words))
         sys.exit(code)
 
+    def format_help(self, ctx: Any, formatter: Any) -> None:
+        hide_switch_types(self.get_params(ctx))
+        super().format_help(ctx, formatter)
+
 
 def _terminal_for(words: Sequence[str]) -> Terminal:
     """Set up a terminal from the raw arguments, since a usage error comes before they are parsed."""
@@ -79,7 +84,7 @@ def _as_mgym_error(error: Exception) -> MgymError:
 app = typer.Typer(
     name="mgym",
     cls=_ErrorBoundary,
-    help="From a Hugging Face or PyTorch model to a TensorRT engine that is proven right.",
+    help="From a Hugging Face or PyTorch model to a TensorRT engine that is checked against it.",
     pretty_exceptions_enable=False,
     context_settings={
         "help_option_names": ["-h", "--help"],
@@ -105,7 +110,7 @@ def _root(
 
 
 for _command in _COMMANDS:
-    app.command()(with_groups(_command))
+    app.command(cls=Command)(with_groups(_command))
 
 
 def main() -> None:

@@ -28,7 +28,8 @@ def bench(
         typer.Argument(metavar="[ENGINE]...", help="Default: MODEL.engine, if it exists.", show_default=False),
     ] = None,
     backends: Annotated[
-        list[str] | None, option(None, "--backends", metavar="A,B", help="onnx, trt or torch.", default="onnx,trt")
+        list[str] | None,
+        option(None, "--backends", metavar="A,B", help="Any of onnx, trt and torch.", default="onnx,trt"),
     ] = None,
     batch_sizes: Annotated[
         list[str] | None, option(None, "--batch-sizes", metavar="N,N", help="The batches to time.", default="1,8,32")
