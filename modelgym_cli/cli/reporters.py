@@ -46,12 +46,13 @@ class _Counter:
     done: int = 0
 
     def __str__(self) -> str:
-        text = f"{self.description}: {self.done}"
-        return f"{text} of {self.total}" if self.total else text
+        if self.total:
+            return f"{self.description}: {min(self.done, self.total)} of {self.total}"
+        return f"{self.description}: {self.done} so far"
 
 
 class LineReporter(Reporter):
-    """Prints a line when a task starts, and another now and then while it lasts."""
+    """Prints a line when a task first starts, and another now and then while it lasts."""
 
     def __init__(self, console: Console) -> None:
         self._console = console
@@ -59,7 +60,9 @@ class LineReporter(Reporter):
         self._last_printed = time.monotonic()
 
     def start(self, description: str, total: int | None, *, minor: bool = False) -> int:
-        if not minor:
+        # A search rewrites and builds once for every trial.
+        is_repeat = any(earlier.description == description for earlier in self._counters)
+        if not minor and not is_repeat:
             self._print(f"{description} ...")
         self._counters.append(_Counter(description=description, total=total))
         return len(self._counters) - 1

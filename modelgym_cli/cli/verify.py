@@ -118,6 +118,7 @@ def render_verification(result: "VerifyResult") -> Iterator[RenderableType]:
     headings = ("Stage", "Output", "Judged as", "Max error", "Rel. L2", "Limit", "Cosine", "Agreement", "Result")
     yield ""
     yield views.table(headings, _output_rows(result))
+    yield "Errors and cosine are the worst sample's. Agreement is over all samples."
     if remarks := list(_remarks(result)):
         yield ""
         yield from remarks

@@ -21,9 +21,9 @@ from modelgym_cli.errors import InputError
 from modelgym_cli.files.stdin import STDIN, keep_stdin
 from modelgym_cli.settings.data import DataOptions, DataSource
 from modelgym_cli.settings.shapes import AxisRange
-from modelgym_cli.tensors.batching import CPU_BATCH, batch_range, first_rows, per_sample_inputs
+from modelgym_cli.tensors.batching import CPU_BATCH, batch_range, batch_size, first_rows, per_sample_inputs
 from modelgym_cli.tensors.engine_io import EngineIo
-from modelgym_cli.tensors.feeds import Feed, conform
+from modelgym_cli.tensors.feeds import Feed, conform, shapes_of
 from modelgym_cli.tensors.frozen import RemovedInputs
 from modelgym_cli.tensors.multiples import check_multiples
 from modelgym_cli.tensors.signature import Signature
@@ -94,6 +94,30 @@ class SampleReader:
                 truncation.hint,
             )
 
+    def count(self, source: DataSource, limit: int | None = None) -> int | None:
+        """Return how many samples `read` will yield, without decoding or tokenizing them. Only files can be counted."""
+        if not isinstance(source, str | os.PathLike) or Path(source) == STDIN:
+            return None
+        count = 0
+        for samples in self._sample_counts(Path(source)):
+            count += samples
+            if limit and count >= limit:
+                return limit
+        return count
+
+    def _sample_counts(self, path: Path) -> Iterable[int]:
+        """Return the number of samples in each file, row or batch."""
+        if folders := _test_data_sets(path):
+            feeds = self._read_test_data_sets(folders)
+        else:
+            kind, files = find_samples(path)
+            if kind in (Kind.IMAGES, Kind.AUDIO):
+                return [len(files)]
+            if kind is Kind.TEXT:
+                return (1 for file in files for _ in read_records(file, self.options.column))
+            feeds = self._read_files(kind, files)
+        return (batch_size(self.signature, shapes_of(self._as_feed(feed, str(path)))) or 1 for feed in feeds)
+
     def _raw_samples(self, source: DataSource) -> Iterable[Any]:
         if isinstance(source, str | os.PathLike):
             return self._read_path(Path(source))
@@ -121,11 +145,8 @@ class SampleReader:
         if path == STDIN:
             # Calibration and checks may go through their samples more than once.
             keep_stdin()
-        elif path.is_dir():
-            test_data_sets = sorted(file.parent for file in path.rglob("input_0.pb"))
-            if test_data_sets:
-                inputs = self.removed.among or self.signature.inputs
-                return (read_test_data_set(folder, inputs) for folder in test_data_sets)
+        elif folders := _test_data_sets(path):
+            return self._read_test_data_sets(folders)
         kind, files = find_samples(path)
         # For an engine with a uint8 input, the options for images also say what its arrays of pixels stand for.
         used = _OPTIONS_USED.get(Kind.IMAGES if self.io.image else kind, ())
@@ -133,6 +154,10 @@ class SampleReader:
             if value is not None and name not in used:
                 _log.warning("--%s has no effect on %s, which holds %s.", name, path, kind)
         return self._read_files(kind, _interleave_folders(files))
+
+    def _read_test_data_sets(self, folders: Sequence[Path]) -> Iterator[Feed]:
+        inputs = self.removed.among or self.signature.inputs
+        return (read_test_data_set(folder, inputs) for folder in folders)
 
     def _read_files(self, kind: Kind, files: Sequence[Path]) -> Iterator[Feed]:
         inputs = self.signature.inputs
@@ -153,6 +178,11 @@ class SampleReader:
             return audio_batches(files, self.signature, self.processor, batch, self.ranges)
         records = itertools.chain.from_iterable(read_records(file, self.options.column) for file in files)
         return tokenized(records, self.signature, self.processor, batch, self.ranges, self._truncation)
+
+
+def _test_data_sets(path: Path) -> list[Path]:
+    """Return the folders under this path that hold inputs as the ONNX model zoo stores them."""
+    return sorted(file.parent for file in path.rglob("input_0.pb")) if path.is_dir() else []
 
 
 def _interleave_folders(files: Sequence[Path]) -> list[Path]:

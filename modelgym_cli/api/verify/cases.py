@@ -84,10 +84,11 @@ class Cases:
         """The number of texts that were cut to fit."""
         return self._reader.truncated if self._reader else 0
 
-    @property
-    def count(self) -> int | None:
-        """The number of cases, if it is known before the data is read."""
-        return len(self._planned) or None
+    def count_samples(self) -> int | None:
+        """Return the number of samples in all the cases. A caller's iterable cannot be counted."""
+        if self._reader and self._request.data is not None:
+            return self._reader.count(self._request.data, self._request.samples)
+        return sum(batch_size(self._signature, case.shapes) or 1 for case in self._planned)
 
     @property
     def can_repeat(self) -> bool:

@@ -109,10 +109,10 @@ class Comparison:
 
     def run(self, cases: Cases) -> None:
         """Add every case to the tallies."""
-        with progress.task("Comparing outputs", cases.count) as advance:
+        with progress.task("Comparing outputs", cases.count_samples()) as advance:
             for case in cases:
                 self._run_case(case)
-                advance(1)
+                advance(case.batch or 1)
         if self._dequantization:
             self.notes += self._dequantization.notes()
 

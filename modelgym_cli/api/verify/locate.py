@@ -103,6 +103,7 @@ class Locator:
         self._run = run
         self._failure = failure
         self._trials = 0
+        self._count_trials: Callable[[int], None] = lambda trials: None
         self._reference = source.clone().model
         normalize(self._reference)
         self._judge = Reference(source, failure.criteria.tolerances.noise, failure.criteria.budget)
@@ -112,13 +113,13 @@ class Locator:
 
     def locate_in_graph(self, other_cases: Iterable[Case]) -> Location:
         """Locate a fault of the precision. The other cases help to find every node that overflows."""
-        with progress.task("Locating the fault"):
+        with progress.task("Locating the fault") as self._count_trials:
             position, hidden = self._bisect()
             return self._location(position, hidden, self._out_of_range_nodes(other_cases))
 
     def locate_in_engine(self) -> Location:
         """Locate a fault of the engine, if building it again repeats the fault."""
-        with progress.task("Locating the fault"):
+        with progress.task("Locating the fault") as self._count_trials:
             if not self._trial(self._rewritten.model).output_is_wrong:
                 remark = "An engine built again from the same graph and settings is right. Build it again."
                 return Location(node=None, op=None, trials=self._trials, remark=remark)
@@ -182,6 +183,7 @@ class Locator:
 
     def _trial(self, rewritten: ir.Model, exposed: Sequence[str] = ()) -> _Trial:
         self._trials += 1
+        self._count_trials(1)
         feed = self._failure.case.feed
         expected = CpuModel.exact(_clone_with_outputs(self._reference, exposed)).run(feed) if exposed else {}
         actual = widened(self._run(_clone_with_outputs(rewritten, exposed), self._failure.io.to_engine(feed)))
