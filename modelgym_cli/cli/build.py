@@ -1,13 +1,12 @@
 """`mgym build`."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
-from rich.console import RenderableType
 
-from modelgym_cli.cli import views
+from modelgym_cli.cli.build_summary import render_build
 from modelgym_cli.cli.builder_options import BuilderOptions
 from modelgym_cli.cli.options import (
     BudgetOptions,
@@ -21,15 +20,8 @@ from modelgym_cli.cli.options import (
     one_of,
     option,
 )
-from modelgym_cli.cli.verify import render_verification
 from modelgym_cli.errors import CheckFailedError, InputError
-from modelgym_cli.tensors.ladder import ladder
-from modelgym_cli.tensors.profiles import axis_ranges
-from modelgym_cli.tensors.signature import Signature
-
-if TYPE_CHECKING:
-    from modelgym_cli.api.build import BuildResult
-    from modelgym_cli.formats.manifest import Manifest
+from modelgym_cli.settings.engine import EngineOptions
 
 
 def build(
@@ -110,7 +102,11 @@ def build(
             no_engine=no_engine,
             budget=budget,
         )
-    terminal.show(result, lambda built: _render(built, terminal.verbose))
+    has_host_code = bool(settings.version_compatible and not settings.exclude_lean_runtime)
+    loading = EngineOptions(
+        sdk=target.sdk, device=target.device, plugins=tuple(settings.plugin), allow_host_code=has_host_code
+    )
+    terminal.show(result, lambda built: render_build(built, model, loading, terminal.verbose))
     if result.verification is not None and not result.verification.passed:
         raise typer.Exit(CheckFailedError.exit_code)
 
@@ -124,32 +120,3 @@ def parse_meta(texts: Iterable[str]) -> dict[str, str]:
             raise InputError(f"Cannot use --meta {text}.", "Write KEY=VALUE, and give each key once.")
         pairs[key] = value
     return pairs
-
-
-def _could_gain_from_pins(manifest: "Manifest") -> bool:
-    general, *others = manifest.profiles
-    signature = Signature(manifest.inputs, manifest.outputs)
-    return not others and bool(ladder(signature, axis_ranges(manifest.inputs, general)))
-
-
-def _render(result: "BuildResult", verbose: bool) -> Iterator[RenderableType]:
-    manifest = result.manifest
-    size = views.size_text(manifest.engine["bytes"])
-    outcome = "Unchanged" if result.skipped else "Built"
-    yield views.headline(outcome, f"{result.engine} ({manifest.precision_used}, {size})")
-    yield from views.tensors(manifest.inputs, manifest.outputs)
-    yield from views.profiles(manifest.profiles)
-    yield from views.engine_extras(manifest)
-    if packing := manifest.packing:
-        exact = f", with exact profiles for {', '.join(map(str, packing.ladder))}" if packing.ladder else ""
-        yield ""
-        yield f"Packed: up to {packing.max_rows} rows of {packing.row_length} tokens in a run{exact}."
-    elif _could_gain_from_pins(manifest):
-        yield "Exact shapes run faster than a range: --pin auto adds a few, and takes longer to build."
-    yield from views.precision(manifest.precision, verbose)
-    if result.verification is not None:
-        yield ""
-        yield from render_verification(result.verification)
-    if result.deleted:
-        yield ""
-        yield f"Deleted {', '.join(map(str, result.deleted))}"

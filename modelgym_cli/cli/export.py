@@ -110,3 +110,4 @@ def _render(result: "ExportResult") -> Iterator[RenderableType]:
         for axis, limit in part.metadata.axis_limits.items():
             if limit.min > 1 or limit.max or limit.multiple > 1:
                 yield f"The axis '{axis}' takes {limit}."
+        yield f"Next: {views.command('build', part.output)}"

@@ -1,5 +1,6 @@
 """Renders the pieces of output that several commands share."""
 
+import shlex
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
     from modelgym_cli.formats.rewrite_report import PrecisionReport, QuantizationReport, Repair, SpeedRewrite
 
 _NAMES_PER_REASON = 2
+_TENSORS_IN_BRIEF = 4
 
 
 def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:
@@ -67,16 +69,22 @@ def counted(count: int, noun: str) -> str:
     return f"{count} {noun}" if count == 1 else f"{count} {noun}s"
 
 
-def tensors(inputs: Sequence[TensorSpec], outputs: Sequence[TensorSpec]) -> Iterator[RenderableType]:
-    """Yield a table of a model's inputs and outputs."""
+def tensors(
+    inputs: Sequence[TensorSpec], outputs: Sequence[TensorSpec], *, brief: bool = False
+) -> Iterator[RenderableType]:
+    """Yield a table of a model's inputs and outputs. A brief one has no headings, and only the first few of each."""
     rows = []
-    for spec in inputs:
-        role = "shape input" if spec.holds_shape else "input"
-        rows.append((role, spec.name, spec.dtype, spec.shape_text()))
-    for spec in outputs:
-        rows.append(("output", spec.name, spec.dtype, spec.shape_text()))
-    yield ""
-    yield table(("Role", "Name", "Type", "Shape"), rows)
+    for role, specs in (("input", inputs), ("output", outputs)):
+        shown = specs[: _TENSORS_IN_BRIEF - 1] if brief and len(specs) > _TENSORS_IN_BRIEF else specs
+        for spec in shown:
+            rows.append(("shape input" if spec.holds_shape else role, spec.name, spec.dtype, spec.shape_text()))
+        if len(shown) < len(specs):
+            rows.append((role, f"and {len(specs) - len(shown)} more (-v lists all)", "", ""))
+    if brief:
+        yield table(("", "", "", ""), rows)
+    else:
+        yield ""
+        yield table(("Role", "Name", "Type", "Shape"), rows)
 
 
 def profiles(engine_profiles: Sequence[Profile]) -> Iterator[RenderableType]:
@@ -104,6 +112,17 @@ def precision(report: "PrecisionReport", every_node: bool) -> Iterator[Renderabl
         yield from _quantization(report.quantization, every_node)
 
 
+def precision_in_brief(report: "PrecisionReport") -> Iterator[RenderableType]:
+    """Yield a line or two on what was done to a graph, and whatever makes it differ from the source."""
+    if report.repairs:
+        yield from _repairs(report.repairs, every_node=False)
+    rewritten = counted(sum(bool(rewrite.applied) for rewrite in report.rewrites), "speed rewrite")
+    yield f"{_node_counts(report)}; {rewritten}. -v says which, and why."
+    yield from _approximations(report.rewrites)
+    if report.quantization:
+        yield _quantized_share(report.quantization)
+
+
 def _repairs(repairs: Sequence["Repair"], every_node: bool) -> Iterator[RenderableType]:
     applied = [repair for repair in repairs if repair.nodes]
     yield f"Repairs: {', '.join(f'{repair.name} x{len(repair.nodes)}' for repair in applied) or 'none'}"
@@ -122,34 +141,51 @@ def _repairs(repairs: Sequence["Repair"], every_node: bool) -> Iterator[Renderab
 def _speed_rewrites(rewrites: Sequence["SpeedRewrite"]) -> Iterator[str]:
     applied = ", ".join(f"{rewrite.name} x{rewrite.applied}" for rewrite in rewrites if rewrite.applied)
     yield f"Speed rewrites: {applied or 'none'}"
+    yield from _approximations(rewrites)
     for rewrite in rewrites:
-        if rewrite.applied and rewrite.max_error:
-            yield f"Approximate: {rewrite.name} is within {rewrite.max_error:.1e} of the function that it replaces."
         for reason, count in rewrite.declined.items():
             yield f"Not applied: {rewrite.name} x{count}, since {reason}."
 
 
-def _dtype_summary(report: "PrecisionReport", every_node: bool) -> Iterator[RenderableType]:
+def _approximations(rewrites: Sequence["SpeedRewrite"]) -> Iterator[str]:
+    for rewrite in rewrites:
+        if rewrite.applied and rewrite.max_error:
+            yield f"Approximate: {rewrite.name} is within {rewrite.max_error:.1e} of the function that it replaces."
+
+
+def _node_counts(report: "PrecisionReport") -> str:
     counts = ", ".join(f"{count} in {dtype}" for dtype, count in report.nodes.items())
-    yield f"Nodes: {counts or 'no floats'}"
+    return f"Nodes: {counts or 'no floats'}"
+
+
+def _dtype_summary(report: "PrecisionReport", every_node: bool) -> Iterator[RenderableType]:
+    from modelgym_cli.formats.rewrite_report import UNCOUNTED_OPS
+
+    yield _node_counts(report)
     kept = defaultdict(list)
     for node in report.kept:
-        kept[node.type, node.reason].append(node.name)
+        # The table must add up to the counts above it.
+        if node.op not in UNCOUNTED_OPS:
+            kept[node.type, node.reason].append(node.name)
     yield from names_by_reason(("Kept in", "Nodes", "Because"), kept, every_node)
 
 
-def _quantization(report: "QuantizationReport", every_node: bool) -> Iterator[RenderableType]:
+def _quantized_share(report: "QuantizationReport") -> str:
     clauses = [f"{report.quantized} of {counted(report.products, 'weight layer')}, {report.share:.1%} of their MACs"]
     if report.weights_only_share:
         clauses.append(f"{report.weights_only_share:.1%} more has only its weights in 8 bits")
     if report.smoothed:
         clauses.append(f"{report.smoothed} smoothed")
-    yield f"{report.type}: {'; '.join(clauses)}"
+    return f"{report.type}: {'; '.join(clauses)}"
+
+
+def _quantization(report: "QuantizationReport", every_node: bool) -> Iterator[RenderableType]:
+    yield _quantized_share(report)
     in_float = defaultdict(list)
     for layer in report.left:
-        quantized = "weights" if layer.weights_quantized else "nothing"
-        in_float[quantized, layer.reason].append(layer.name)
-    yield from names_by_reason(("In 8 bits", "Layers", "Because"), in_float, every_node)
+        left = "activations" if layer.weights_quantized else "whole layer"
+        in_float[left, layer.reason].append(layer.name)
+    yield from names_by_reason(("Left in float", "Layers", "Because"), in_float, every_node)
 
 
 def names_by_reason(
@@ -175,10 +211,16 @@ def _shortened(names: list[str]) -> list[str]:
 
 
 def engine_extras(manifest: "Manifest") -> Iterator[RenderableType]:
+    """Yield a table of an engine's task and of `engine_facts`."""
+    rows = [("Task", manifest.task)] if manifest.task else []
+    if rows := rows + engine_facts(manifest):
+        yield ""
+        yield facts(rows)
+
+
+def engine_facts(manifest: "Manifest") -> list[tuple[str, str]]:
     """Say what lies beside an engine, where it fell back, and what it does to an image before the model sees it."""
     rows = []
-    if manifest.task:
-        rows.append(("Task", manifest.task))
     if manifest.edits.cut_at:
         rows.append(("Cut at", ", ".join(manifest.edits.cut_at)))
     if frozen := manifest.edits.freeze:
@@ -194,6 +236,9 @@ def engine_extras(manifest: "Manifest") -> Iterator[RenderableType]:
         scale, offset = (", ".join(f"{value:.4g}" for value in each) for each in (image.scale, image.offset))
         order = ", in BGR order" if image.is_bgr else ""
         rows.append(("Normalizes", f"{image.name} * ({scale}) + ({offset}){order}"))
-    if rows:
-        yield ""
-        yield facts(rows)
+    return rows
+
+
+def command(*words: object) -> str:
+    """Write an mgym command so that it can be pasted into a shell."""
+    return shlex.join(["mgym", *map(str, words)])

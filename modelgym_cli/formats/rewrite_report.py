@@ -7,6 +7,9 @@ from typing import Any
 from modelgym_cli.compat.python import Self
 from modelgym_cli.files.json_records import from_record
 
+# These compute nothing in a float type, so a report's `nodes` leaves them out.
+UNCOUNTED_OPS = frozenset({"Cast", "DequantizeLinear", "QuantizeLinear", "Shape", "Size"})
+
 
 @dataclass(frozen=True)
 class Measurements:

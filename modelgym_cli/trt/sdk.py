@@ -83,10 +83,6 @@ _FP32_ONLY = ("Celu", "MeanVarianceNormalization", *(f"{op} with sequence_lens" 
 _NO_BF16 = ("DeformConv", "GRU", "GlobalLpPool", "HardSwish", "LpNormalization", "LpPool", "Mish")
 # What is assumed where no SDK is asked: the layers that NVIDIA documents, after the repairs that every SDK needs.
 ANY_SDK = SdkCapabilities(repairs=_REPAIRS)
-_SLOW_QUANTIZATION = (
-    "On an H100, TensorRT-RTX 1.6 runs INT8 and FP8 transformers slower than fp16 ones, so there they "
-    "only make the engine smaller. Compare both with mgym bench."
-)
 _UNDOCUMENTED_WEIGHTS_ONLY = (
     "NVIDIA documents weight-only quantization for INT4 alone, so TensorRT may turn these 8-bit weights back into "
     "floats as it builds. Compare the engine's size with an fp16 one's."
@@ -231,9 +227,14 @@ class Sdk:
         outcome = "refuses" if self.release >= (1, 7) else "is not supported by NVIDIA on"
         return f"{self} {outcome} the {gpu}. Use the full SDK there: {read_host().install_hint('tensorrt')}"
 
-    def quantization_caveat(self, gpu: Gpu | None) -> str | None:
-        """Return a warning for a quantized build, if the GPU is unsupported or unknown."""
-        return None if self.supports(gpu) else _SLOW_QUANTIZATION
+    def quantized_attention_caveat(self, gpu: Gpu | None) -> str | None:
+        """Return a warning for a quantized transformer, if the GPU is known to be unsupported."""
+        if gpu is None or self.supports(gpu):
+            return None
+        return (
+            f"NVIDIA does not list the {gpu.name} for {self}. On such a GPU an INT8 or FP8 transformer can be "
+            "slower than an fp16 one. Compare both with mgym bench."
+        )
 
     @property
     def weights_only_caveat(self) -> str | None:

@@ -1,7 +1,7 @@
 """Rewrites a model and compiles it, which gives a plan in memory and its manifest."""
 
 import logging
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
@@ -13,7 +13,7 @@ from modelgym_cli.api.build.refusals.inquiry import explaining
 from modelgym_cli.api.build.weakly_typed import prepare_weakly_typed
 from modelgym_cli.api.compile import compile_model
 from modelgym_cli.compat.python import Self
-from modelgym_cli.errors import InputError, listing
+from modelgym_cli.errors import InputError
 from modelgym_cli.formats.export_metadata import ExportMetadata
 from modelgym_cli.formats.manifest import Manifest, describe_plan
 from modelgym_cli.graph.analysis.signature import read_signature
@@ -98,8 +98,9 @@ def build_plan(
         if io.fp16:
             refuse_measured_overflow(signature, graph.measurements.peaks)
         profiles = prepared.engine_profiles(signature)
-        _log.info("Building with %s: %s", sdk, _settings_text(graph.report.effective, compiler.effective))
-        _log_tensors(signature, profiles)
+        # Whoever gave a builder flag wants to see it read back. The defaults are for -v and the manifest.
+        level = logging.INFO if spec.builder.to_flags() else logging.DEBUG
+        _log.log(level, "Building with %s: %s", sdk, _settings_text(graph.report.effective, compiler.effective))
         _warn_of_known_sdk_bugs(compiler, graph, precision.weights_only)
         name = _plan_name(spec, replace(signature, axis_limits=source.signature.axis_limits))
         with nullcontext() if compiler.is_weak else explained(graph.measurements):
@@ -143,8 +144,8 @@ def _warn_of_known_sdk_bugs(compiler: Compiler, graph: RewrittenGraph, weights_o
     caveat = None
     if weights_only and compiler.sdk.weights_only_caveat:
         caveat = compiler.sdk.weights_only_caveat
-    elif graph.report.quantization:
-        caveat = compiler.sdk.quantization_caveat(compiler.gpu)
+    elif graph.report.quantization and graph.report.attention:
+        caveat = compiler.sdk.quantized_attention_caveat(compiler.gpu)
     elif graph.report.effective == "fp32" and any(node.op_type == "Conv" for node in graph.model.graph.all_nodes()):
         caveat = compiler.sdk.fp32_convolution_caveat(compiler.gpu)
     if caveat:
@@ -164,14 +165,3 @@ def _settings_text(precision: str, effective: Mapping[str, Any]) -> str:
         else:
             parts.append(f"{name}={value}")
     return ", ".join(parts)
-
-
-def _log_tensors(signature: Signature, profiles: Iterable[Profile]) -> None:
-    for role, specs in (("Inputs", signature.inputs), ("Outputs", signature.outputs)):
-        _log.info("%s: %s", role, listing(f"{spec.name} {spec.dtype} {spec.shape_text()}" for spec in specs))
-    for index, profile in enumerate(profiles):
-        inputs_by_range: dict[str, list[str]] = {}
-        for name, bounds in profile.items():
-            inputs_by_range.setdefault(str(bounds), []).append(name)
-        for bounds_text, names in inputs_by_range.items():
-            _log.info("Profile %d: %s: %s", index, listing(names), bounds_text)

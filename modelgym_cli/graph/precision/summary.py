@@ -4,21 +4,20 @@ from collections import Counter
 
 import onnx_ir as ir
 
-from modelgym_cli.formats.rewrite_report import FloatLayer, QuantizationReport
+from modelgym_cli.formats.rewrite_report import UNCOUNTED_OPS, FloatLayer, QuantizationReport
 from modelgym_cli.graph.analysis.weight_layers import WEIGHT_LAYER_OPS
-from modelgym_cli.graph.editing import QDQ, READS_SHAPE_ONLY, inputs_of, op_of
+from modelgym_cli.graph.editing import QDQ, inputs_of, op_of
 from modelgym_cli.graph.precision.foreign_qdq import dequantized_operands, is_integer_operator
 from modelgym_cli.graph.precision.qdq import FP8
 
 FLOAT_LABELS = {ir.DataType.FLOAT: "fp32", ir.DataType.FLOAT16: "fp16", ir.DataType.BFLOAT16: "bf16"}
-_COMPUTES_NOTHING = READS_SHAPE_ONLY | QDQ | {"Cast"}
 
 
 def count_float_types(model: ir.Model) -> Counter[str]:
     """Count the nodes that compute in each float type. Casts and Q/DQ do not count."""
     counts: Counter[str] = Counter()
     for node in model.graph.all_nodes():
-        if op_of(node) not in _COMPUTES_NOTHING and (label := _float_label(node)):
+        if op_of(node) not in UNCOUNTED_OPS and (label := _float_label(node)):
             counts[label] += 1
     return counts
 

@@ -48,7 +48,7 @@ def test_the_graph_that_tensorrt_is_given():
 
 def test_build_lists_what_was_applied_and_what_was_declined(mgym):
     transformer("m.onnx", 0, **PLAIN | {"mask": "infinite"})
-    printed = " ".join(mgym("build", "m.onnx").stdout.split())
+    printed = " ".join(mgym("build", "m.onnx", "-v").stdout.split())
     assert "merged-qkv x2" in printed
     assert "Not applied: nan-guards x2, since the mask can make a whole row -inf" in printed
 
