@@ -33,8 +33,8 @@ def gpu_name() -> str:
 
 
 if __name__ == "__main__":
-    if sys.version_info < (3, 11):
-        sys.exit("mgym needs Python 3.11 or later.")
+    if sys.version_info < (3, 10):  # noqa: UP036
+        sys.exit("mgym needs Python 3.10 or later.")
     gpu = gpu_name()
     # TensorRT-RTX is small and builds with no GPU. Data-centre cards need the full SDK.
     sdk = "tensorrt" if gpu and "RTX" not in gpu else "rtx"
