@@ -15,7 +15,7 @@ _COMMIT = re.compile(r"[0-9a-f]{40}")
 # A model has the first. A repository with only a processor has one of the others.
 _TELLTALE_FILES = ("config.json", "tokenizer.json", "preprocessor_config.json")
 # What `export` and `build` write. It is often kept in the model's own folder, and no export reads it.
-_MADE_FROM_A_MODEL = re.compile(r"\.(onnx(\.\w+\.data)?|engine(\.json|\.verified)?)$|\.processor(-\w+)?/")
+MADE_FROM_A_MODEL = re.compile(r"\.(onnx(\.\w+\.data)?|engine(\.json|\.verified)?)$|\.processor(-\w+)?/")
 
 
 def is_factory(source: str) -> bool:
@@ -29,7 +29,7 @@ def model_identity(source: str, revision: str | None, digests: Digests) -> str:
     If the Hub cannot be reached, the commit is the one in its cache, which an export would load.
     """
     if Path(source).exists():
-        return digests.of_path(Path(source), ignored=_MADE_FROM_A_MODEL)
+        return digests.of_path(Path(source), ignored=MADE_FROM_A_MODEL)
     if revision and _COMMIT.fullmatch(revision):
         return f"{source}@{revision}"
     hint = "Check the name, the network and `hf auth login`, or give a local folder."

@@ -30,6 +30,9 @@ def make(
     jobs: Annotated[
         int | None, option(None, "--jobs", "-j", metavar="N", help="Steps at once.", default="one for each GPU")
     ] = None,
+    ray: Annotated[
+        str | None, option(None, "--ray", metavar="HOST:PORT", help="Run the steps on this Ray cluster.")
+    ] = None,
     step_timeout: Annotated[
         float, option(None, "--step-timeout", metavar="SECONDS", help="When a step counts as hung.", default="3600")
     ] = 3600,
@@ -61,6 +64,7 @@ def make(
             baseline=baseline,
             report=report,
             junit=junit,
+            ray=ray,
         )
     terminal.show(result, _render)
     if not result.passed:

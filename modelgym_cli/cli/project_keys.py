@@ -46,6 +46,7 @@ def make(
     baseline: StrPath | None = None,
     report: StrPath | None = None,
     junit: StrPath | None = None,
+    ray: str | None = None,
 ) -> MakeResult:
     """Bring a project's engines up to date. A target that fails raises nothing: the result says so.
 
@@ -61,6 +62,7 @@ def make(
         baseline: An earlier run's JSON. A target that got worse by more than its allowance fails.
         report: Where to write an HTML report.
         junit: Where to write a JUnit report.
+        ray: The HOST:PORT of a Ray cluster, whose nodes then run the steps.
     """
     request = MakeRequest(
         file=Path(file),
@@ -74,6 +76,7 @@ def make(
         baseline=Path(baseline) if baseline else None,
         report=Path(report) if report else None,
         junit=Path(junit) if junit else None,
+        ray=ray,
     )
     return make_project(request, commands())
 

@@ -51,6 +51,12 @@ def tune(
         Path | None, option(None, "--work-dir", metavar="DIR", help="Keep every trial here, also after the search.")
     ] = None,
     report: Report = None,
+    ray: Annotated[
+        str | None, option("Cluster", "--ray", metavar="HOST:PORT", help="Run the trials on this Ray cluster.")
+    ] = None,
+    gpu: Annotated[
+        str | None, option("Cluster", "--gpu", metavar="TYPE", help="Its GPU type, such as L4.", default="its only one")
+    ] = None,
     task: Annotated[str | None, option(_EXPORT, "--task", metavar="NAME", help="As for export.")] = None,
     component: Annotated[str | None, option(_EXPORT, "--component", metavar="NAME", help="As for export.")] = None,
     revision: Annotated[str | None, option(_EXPORT, "--revision", metavar="REF", help="As for export.")] = None,
@@ -102,6 +108,8 @@ def tune(
             export_settings=export_settings,
             sdk=target.sdk,
             device=target.device,
+            ray=ray,
+            gpu=gpu,
         )
     terminal.show(result, _render)
     if not result.passed:

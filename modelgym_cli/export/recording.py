@@ -13,6 +13,7 @@ import onnx_ir as ir
 
 from modelgym_cli.errors import InputError
 from modelgym_cli.export.job import ExportJob
+from modelgym_cli.files.mirror import as_on_driver
 from modelgym_cli.files.outputs import scratch_folder, write_error
 from modelgym_cli.formats.export_metadata import METADATA_KEY, ExportMetadata
 from modelgym_cli.graph.io.skeleton import read_skeleton
@@ -52,7 +53,7 @@ def record_metadata(
 ) -> ExportMetadata:
     """Store the model's source, its axes' limits and its inputs' valid values in its metadata, and return them."""
     metadata = ExportMetadata(
-        source=job.source,
+        source=as_on_driver(job.source),
         revision=job.revision,
         task=job.task,
         component=job.component,

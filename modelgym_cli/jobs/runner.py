@@ -9,10 +9,11 @@ import os
 import signal
 import subprocess
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Protocol
 
 from modelgym_cli import progress
 from modelgym_cli.errors import MgymError, ToolError, UnavailableError
@@ -22,9 +23,26 @@ from modelgym_cli.jobs.process import PARENT_VARIABLE, signal_name
 
 # The failure of a job that the deadline stopped, or kept from starting.
 OUT_OF_TIME = "the time limit came first"
+# Each step uses several threads, and holds a whole model.
+CORES_FOR_A_JOB = 4
 
 _POLL_SECONDS = 0.05
 _LONGEST_LOG_QUOTE = 200
+
+
+class Started(Protocol):
+    """A job that has been started, here or elsewhere."""
+
+    @property
+    def job(self) -> Job:
+        """The job, with the arguments that it was started with."""
+
+    @property
+    def is_over(self) -> bool:
+        """Whether it has ended, or is to be given up."""
+
+    def kill(self) -> None:
+        """End it."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,12 +73,16 @@ class JobRunner:
     """The seconds after which a job counts as hung."""
     place: Callable[[Job, Sequence[Job]], Job] = lambda job, running: job
     """Gives a job its last arguments as it starts, such as a GPU that the running jobs leave free. Its key stays."""
+    working_folder: Path | None = None
+    """Where the jobs run, if not in this process's folder."""
+    variables: Mapping[str, str] = field(default_factory=dict)
+    """What is added to their environment."""
 
     def run(self, title: str, jobs: Sequence[Job], *, at_once: int = 1, deadline: float = math.inf) -> list[Outcome]:
         """Return each job's outcome, in order. `deadline` is a time on the `time.monotonic` clock."""
         outcomes = self.earlier_outcomes(jobs)
         waiting = [job for job in jobs if job.key not in outcomes]
-        running: list[_Running] = []
+        running: list[Started] = []
         try:
             with progress.task(title, len(waiting)) as advance:
                 while (waiting or running) and time.monotonic() < deadline:
@@ -78,13 +100,14 @@ class JobRunner:
 
     def forget(self, job: Job) -> None:
         """Delete a job's result, so that it runs again."""
-        self._path(job, "result").unlink(missing_ok=True)
+        self.path_of(job, "result").unlink(missing_ok=True)
 
     def log_of(self, job: Job) -> str:
         """Return what a job that has started wrote to stderr."""
-        return self._path(job, "log").read_text(errors="replace")
+        return self.path_of(job, "log").read_text(errors="replace")
 
-    def _path(self, job: Job, suffix: str) -> Path:
+    def path_of(self, job: Job, suffix: str) -> Path:
+        """Return the job's file with the suffix json, result or log."""
         return self.folder / f"{job.key}.{suffix}"
 
     def earlier_outcomes(self, jobs: Sequence[Job]) -> dict[str, Outcome]:
@@ -95,31 +118,33 @@ class JobRunner:
         outcomes = {}
         for job in jobs:
             try:
-                outcome = Outcome(result=json.loads(self._path(job, "result").read_bytes()), is_resumed=True)
+                outcome = Outcome(result=json.loads(self.path_of(job, "result").read_bytes()), is_resumed=True)
             except (OSError, ValueError):
                 continue
             if _still_holds(job, outcome, self.timeout):
                 outcomes[job.key] = outcome
         return outcomes
 
-    def _start(self, job: Job) -> _Running:
-        job_file = self._path(job, "json")
+    def _start(self, job: Job) -> Started:
+        job_file = self.path_of(job, "json")
         job.save(job_file)
-        with self._path(job, "result").open("wb") as result, self._path(job, "log").open("wb") as log:
+        with self.path_of(job, "result").open("wb") as result, self.path_of(job, "log").open("wb") as log:
             process = subprocess.Popen(
                 [*self.worker, job_file],
                 stdin=subprocess.DEVNULL,
                 stdout=result,
                 stderr=log,
                 start_new_session=True,
-                env={**os.environ, PARENT_VARIABLE: str(os.getpid())},
+                cwd=self.working_folder,
+                env={**os.environ, **self.variables, PARENT_VARIABLE: str(os.getpid())},
             )
         return _Running(job=job, process=process, timeout_at=time.monotonic() + self.timeout)
 
-    def _finish(self, ended: _Running) -> Outcome:
+    def _finish(self, ended: Started) -> Outcome:
+        assert isinstance(ended, _Running)
         exit_code = ended.process.poll()
         ended.kill()
-        result_file = self._path(ended.job, "result")
+        result_file = self.path_of(ended.job, "result")
         if exit_code is None:
             outcome = Outcome.of_error(ToolError(f"it was stopped after {self.timeout:g} s, taken for a hang"))
             _save_failure(result_file, outcome, hung_after=self.timeout)
@@ -140,7 +165,7 @@ def _save_failure(result_file: Path, outcome: Outcome, hung_after: float | None 
         file.write(json.dumps({**outcome.result, "lasting": True, "hung_after": hung_after}).encode())
 
 
-def _take_ended(running: list[_Running]) -> Iterator[_Running]:
+def _take_ended(running: list[Started]) -> Iterator[Started]:
     """Remove and yield each job that has ended or timed out."""
     for each in list(running):
         if each.is_over:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -12,7 +12,9 @@ from modelgym_cli.errors import InputError, MgymError, choices_hint, listing
 from modelgym_cli.files.digests import Digests
 from modelgym_cli.files.outputs import check_outputs, folder_lock
 from modelgym_cli.formats.verify_record import last_verdict, record_verdict
+from modelgym_cli.jobs.cluster import connected
 from modelgym_cli.jobs.job import Outcome
+from modelgym_cli.jobs.pools import survey
 from modelgym_cli.project.baseline import read_baseline, regressions
 from modelgym_cli.project.executor import Executor, LocalExecutor, remove_other_steps
 from modelgym_cli.project.keys import Command
@@ -52,6 +54,7 @@ class MakeRequest:
     baseline: Path | None
     report: Path | None
     junit: Path | None
+    ray: str | None = None
 
     def __post_init__(self) -> None:
         if self.jobs is not None and self.jobs < 1:
@@ -78,10 +81,12 @@ def _make(request: MakeRequest, targets: Sequence[Target], commands: Mapping[str
     baseline = read_baseline(request.baseline) if request.baseline else None
     folder = request.output.absolute() / _STEPS_FOLDER
     check_outputs([folder / "digests"])
-    executor = LocalExecutor(folder, jobs=request.jobs, timeout=request.step_timeout)
-    works = [Work(target=target, gpu=executor.gpu_named(target.gpu)) for target in targets]
-    # A second run waits here, and then finds the first one's work done.
-    with nullcontext() if request.dry_run else folder_lock(folder):
+    with ExitStack() as stack:
+        executor = stack.enter_context(_executor(request, folder))
+        works = [Work(target=target, place=executor.place_named(target.gpu)) for target in targets]
+        if not request.dry_run:
+            # A second run waits here, and then finds the first one's work done.
+            stack.enter_context(folder_lock(folder))
         digests = Digests(folder / "digests")
         planner = Planner(folder, commands, digests, request.no_engine)
         run = _Run(request=request, executor=executor, planner=planner, digests=digests, baseline=baseline)
@@ -92,6 +97,17 @@ def _make(request: MakeRequest, targets: Sequence[Target], commands: Mapping[str
             if is_whole:
                 remove_other_steps(folder, {step.key for work in works for step in work.steps.values()})
     return result
+
+
+@contextmanager
+def _executor(request: MakeRequest, folder: Path) -> Iterator[Executor]:
+    if request.ray is None:
+        yield LocalExecutor(folder, jobs=request.jobs, timeout=request.step_timeout)
+        return
+    with connected(request.ray) as ray:
+        from modelgym_cli.project.cluster_executor import ClusterExecutor
+
+        yield ClusterExecutor(folder, survey(ray), jobs=request.jobs, timeout=request.step_timeout)
 
 
 def _named(targets: Sequence[Target], names: Sequence[str]) -> list[Target]:
@@ -243,7 +259,7 @@ def _measured(work: Work, engine: Path) -> TargetResult:
         engine=str(engine),
         status=Status.UNCHANGED,
         gpu=work.target.gpu,
-        gpu_name=work.gpu.name if work.gpu else None,
+        gpu_name=work.place.gpu.name if work.place.gpu else None,
         onnx=str(work.onnx) if "build" in work.steps else None,
         steps=tuple(work.ran),
         error=max((error for error in errors if error is not None), default=None),

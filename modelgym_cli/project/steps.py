@@ -1,6 +1,6 @@
 """Turns a target's settings into a command, and names it by the content of everything that it reads."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -10,11 +10,10 @@ from modelgym_cli.data.labelled.coco import is_coco, read_coco
 from modelgym_cli.data.processor import Processor
 from modelgym_cli.data.processor_paths import processor_paths
 from modelgym_cli.files.digests import Digests, digest_of
-from modelgym_cli.project.executor import Step
-from modelgym_cli.project.keys import Command
+from modelgym_cli.project.executor import Place, Step
+from modelgym_cli.project.keys import Command, Settings
 from modelgym_cli.project.reading import CHECKS, REFERENCES, TIMING_CACHE
 from modelgym_cli.project.target import Target
-from modelgym_cli.trt.cuda import Gpu
 from modelgym_cli.trt.sdk import sdk_stamp
 from modelgym_cli.version import __version__
 
@@ -26,7 +25,7 @@ class Work:
     """How far a target has come in this run."""
 
     target: Target
-    gpu: Gpu | None
+    place: Place
     steps: dict[str, Step] = field(default_factory=dict)
     results: dict[str, Mapping[str, Any]] = field(default_factory=dict)
     """The JSON document of each step that ran to its end."""
@@ -70,6 +69,9 @@ class Planner:
         if command == "export":
             words = [work.target.source]
             facts.append(self._reference(work.target.source, settings.get("revision")))
+            if work.place.pool and str(facts[-1]).startswith(f"{work.target.source}@"):
+                # A node asks the Hub for itself, and must get the commit that names this step.
+                settings["revision"] = str(facts[-1]).rpartition("@")[2]
         else:
             words = [str(work.onnx)]
             facts.append(self._once("onnx", work.onnx))
@@ -78,17 +80,26 @@ class Planner:
             words += ["--no-engine"] if self._no_engine else []
             facts += [work.steps["build"].key, self._digests.of_file(work.output_of("build")), self._no_engine]
         if command == "build":
-            facts += [self._once("sdk", settings.get("sdk")), work.gpu]
+            facts += self._machine(work.place, settings.get("sdk"))
         key = f"{command}-{digest_of(*facts)[:20]}"
         makes = self._folder / key / OUTPUTS[command] if command in OUTPUTS else None
         words += [f"--output={makes}"] if makes else []
+        needs_gpu = command in ("build", *CHECKS)
         return Step(
             key=key,
             label=str(work.target.folder),
             words=(command, *words, *self._commands[command].words(settings)),
-            gpu=work.gpu if command in ("build", *CHECKS) else None,
+            gpu=work.place.gpu if needs_gpu else None,
             makes=makes,
+            pool=work.place.pool if needs_gpu else None,
+            paths=tuple(_paths(command, work, settings)),
         )
+
+    def _machine(self, place: Place, sdk: str | None) -> list[object]:
+        """Return what an engine owes to the machine that builds it."""
+        if place.pool:
+            return [place.pool.sdk_digest(sdk), place.gpu, place.pool.gpu_type]
+        return [self._once("sdk", sdk), place.gpu]
 
     def _content(self, key: str, value: Any) -> object:
         if isinstance(value, tuple):
@@ -128,3 +139,13 @@ class Planner:
             case "hub":
                 return model_identity(what[0], what[1], self._digests)
         return self._digests.of_path(what)
+
+
+def _paths(command: str, work: Work, settings: Settings) -> Iterator[tuple[str, str]]:
+    yield ("source", work.target.source) if command == "export" else ("onnx", str(work.onnx))
+    if command in CHECKS:
+        yield "engine", str(work.output_of("build"))
+    for key, value in settings.items():
+        for item in value if isinstance(value, tuple) else [value]:
+            if isinstance(item, Path) or (key in REFERENCES and Path(item).is_absolute()):
+                yield key, str(item)

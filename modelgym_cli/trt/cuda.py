@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import importlib
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
@@ -34,6 +35,12 @@ class Gpu:
     def to_json(self) -> dict[str, Any]:
         """Return the fields as JSON values."""
         return asdict(self)
+
+
+def names_gpu(name: str, product: str) -> bool:
+    """Return whether a name such as 'h100' means this product. Whole words count, since an L4 is not an L40."""
+    asked, present = (set(re.findall(r"[a-z0-9]+", text.lower())) for text in (name, product))
+    return asked <= present
 
 
 def load_bindings() -> Any:

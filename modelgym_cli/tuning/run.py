@@ -23,14 +23,13 @@ from modelgym_cli.settings.io import IoSettings
 from modelgym_cli.settings.precision import PrecisionSettings
 from modelgym_cli.settings.shapes import ShapeSettings
 from modelgym_cli.tensors.profiles import resolve_profiles
-from modelgym_cli.trt.cuda import describe_gpu
-from modelgym_cli.trt.sdk import load_sdk
+from modelgym_cli.tuning.builders import find_builders
 from modelgym_cli.tuning.exporting import export_once
 from modelgym_cli.tuning.labelled import LabelledCheck
 from modelgym_cli.tuning.pins import choose_pins
 from modelgym_cli.tuning.report import write_tune_report
 from modelgym_cli.tuning.results import DEFAULT_MAX_ERROR, TuneResult
-from modelgym_cli.tuning.schedule import Schedule, builds_at_once, deadline_after
+from modelgym_cli.tuning.schedule import Schedule, deadline_after
 from modelgym_cli.tuning.search import Search
 from modelgym_cli.tuning.workload import split_samples
 from modelgym_cli.tuning.workspace import Workspace
@@ -63,6 +62,8 @@ def tune(
     eval_data: StrPath | None = None,
     metric: str | None = None,
     label_column: str | None = None,
+    ray: str | None = None,
+    gpu: str | None = None,
 ) -> TuneResult:
     """Find the fastest engine within an accuracy budget, and write it with its manifest.
 
@@ -95,6 +96,8 @@ def tune(
         eval_data: The labelled data. The default is `data`.
         metric: The metric, as for `evaluate`.
         label_column: The column, key or array that holds the labels.
+        ray: The HOST:PORT of a Ray cluster, whose nodes then run the trials.
+        gpu: The cluster's GPU type to tune for. None means its only one.
     """
     _check_limits(samples, time_limit, trial_timeout)
     deadline = deadline_after(time_limit)
@@ -108,20 +111,20 @@ def tune(
     data_options = data_options or DataOptions()
     gate = Gate(max_drop=max_drop, metric=metric, label_column=label_column)
     labelled = LabelledCheck.asked_for(gate, eval_data, data, data_options)
-    installed = load_sdk(sdk)
-    machine = f"{describe_gpu(device)}, {installed}"
     # Trials are given arrays. Their builds need only the processor to copy, and how to normalize uint8 images.
     for_builds = replace(data_options, column=None) if uint8_images else DataOptions(processor=data_options.processor)
-    base = BuildSpec(
-        precision=PrecisionSettings(data_options=for_builds),
-        shapes=shapes or ShapeSettings(),
-        io=IoSettings(uint8_images, io_dtype),
-        sdk=installed.name,
-        device=device,
-    )
 
-    with folder_lock(paths.jobs, f"Another search is using {paths.work_dir}."):
-        schedule = Schedule.in_folder(paths.jobs, trial_timeout=trial_timeout, deadline=deadline)
+    finding = find_builders(sdk=sdk, device=device, ray=ray, gpu=gpu, trial_timeout=trial_timeout, deadline=deadline)
+    with finding as builders, folder_lock(paths.jobs, f"Another search is using {paths.work_dir}."):
+        machine = builders.description
+        base = BuildSpec(
+            precision=PrecisionSettings(data_options=for_builds),
+            shapes=shapes or ShapeSettings(),
+            io=IoSettings(uint8_images, io_dtype),
+            sdk=builders.sdk,
+            device=device,
+        )
+        schedule = Schedule.in_folder(paths.jobs, trial_timeout=trial_timeout, deadline=deadline, pool=builders.pool)
         if paths.needs_export:
             export_once(schedule, str(model), paths.onnx, export_settings, export_flags)
         source = Source.open(paths.onnx)
@@ -143,8 +146,8 @@ def tune(
             mask=mask.name if mask else None,
             workspace=workspace,
             schedule=schedule,
-            builds_at_once=builds_at_once(installed, source.files),
-            tries_fitted_gelu=not installed.capabilities.fitted_gelu and may_have_gelu(source.model),
+            builds_at_once=builders.at_once(source.files),
+            tries_fitted_gelu=not builders.fits_gelu and may_have_gelu(source.model),
             labelled=labelled,
         )
         if labelled and not eval_data:

@@ -161,6 +161,20 @@ def verify(
     ).to_json()
 
 
+def machine(sdk: str | None = None, device: int = 0) -> dict[str, Any]:
+    """Say what a search must know about the SDK and the GPU of the machine that builds."""
+    from modelgym_cli.trt.cuda import describe_gpu
+    from modelgym_cli.trt.sdk import load_sdk
+
+    installed = load_sdk(sdk)
+    return {
+        "description": f"{describe_gpu(device)}, {installed}",
+        "sdk": installed.name,
+        "times_kernels": installed.times_kernels,
+        "fits_gelu": installed.capabilities.fitted_gelu,
+    }
+
+
 def _open(engine: str, loading: Mapping[str, Any]) -> "Engine":
     from modelgym_cli.trt.runtime.engine import Engine, open_engine
 
@@ -179,6 +193,7 @@ STEPS: dict[str, Step] = {
     "score": score,
     "time": time,
     "verify": verify,
+    "machine": machine,
     "command": command,
 }
 

@@ -1,5 +1,6 @@
 """Each extra, alone in a fresh environment. Those of several gigabytes are resolved, and not installed."""
 
+from importlib.metadata import version
 from pathlib import Path
 
 import numpy as np
@@ -9,6 +10,7 @@ from tests.installing.conftest import Environment, uv
 from tests.run import TESTED_TORCH
 from tests.support import graphs
 from tests.support.mock_driver import build_driver
+from tests.support.ray_cluster import NO_CONTACT, OWN_TOKEN
 
 pytestmark = pytest.mark.slow
 TIME_A_RUN = "from modelgym_cli.trt.cuda import Device; print(len(Device(0).time(lambda: None, 3)))"
@@ -76,6 +78,16 @@ def test_export_exports_a_checkpoint(home, url):
 def test_rtx_builds_an_engine(home, url, extra):
     installed(home, url, extra).mgym("build", graphs.mlp("m.onnx"))
     assert Path("m.engine").stat().st_size > 1000
+
+
+def test_ray_lets_a_driver_with_no_sdk_build_on_a_cluster(home, url, ray_cluster):
+    graphs.mlp("m.onnx")
+    Path("mgym.toml").write_text('[models.m]\nsource = "m.onnx"\ngpus = "L4"')
+    # A driver must have its cluster's very release of Ray.
+    environment = installed(home, url, "ray", f"ray=={version('ray')}")
+    environment.variables |= NO_CONTACT | OWN_TOKEN
+    environment.run("python", "-c", "import ray.data")
+    assert environment.mgym("make", "--ray", ray_cluster.address)["targets"][0]["status"] == "built"
 
 
 @pytest.mark.parametrize(("release", "jetson"), [(540, True), (580, False)])

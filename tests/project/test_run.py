@@ -55,8 +55,8 @@ def in_process(monkeypatch):
         for job in jobs:
             ran.append(job.arguments["words"][0])
             result = CliRunner().invoke(app, [*job.arguments["words"], "--json"])
-            runner._path(job, "result").write_text(result.stdout)
-            runner._path(job, "log").write_text(result.stderr)
+            runner.path_of(job, "result").write_text(result.stdout)
+            runner.path_of(job, "log").write_text(result.stderr)
             yield Outcome(result=json.loads(result.stdout), exit_code=result.exit_code)
 
     monkeypatch.setattr(JobRunner, "run", lambda *given, **named: list(run(*given, **named)))

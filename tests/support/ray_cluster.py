@@ -45,8 +45,12 @@ def free_port():
         return listener.getsockname()[1]
 
 
+def parent_of(pid):
+    return int(Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[1])
+
+
 class Cluster:
-    """Nodes that each have two CPUs and one GPU. The first is the head. `hidden` is an empty folder to all of them."""
+    """Nodes, of which the first is the head. `hidden` is an empty folder to all of them."""
 
     def __init__(self, hidden):
         self.hidden = hidden
@@ -59,7 +63,7 @@ class Cluster:
         """Return a node's TMPDIR."""
         return self.folder / name / "tmp"
 
-    def add_node(self, name, gpu_type, **variables):
+    def add_node(self, name, gpu_type, *, gpus=1, cpus=2, **variables):
         """Start a node, with no GPU if `gpu_type` is None. Its tasks find its name in TEST_NODE."""
         home = self.folder / name
         self.scratch(name).mkdir(parents=True)
@@ -71,7 +75,7 @@ class Cluster:
         log = home / "start.log"
         with log.open("wb") as output:
             node = self.nodes[name] = subprocess.Popen(
-                [*OWN_MOUNTS, "sh", "-c", HIDE_THEN_RUN, self.hidden, *self._command(gpu_type)],
+                [*OWN_MOUNTS, "sh", "-c", HIDE_THEN_RUN, self.hidden, *self._command(gpu_type, gpus, cpus)],
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=output,
@@ -84,13 +88,13 @@ class Cluster:
             assert node.poll() is None and time.monotonic() < deadline, log.read_text()
             time.sleep(0.1)
 
-    def _command(self, gpu_type):
+    def _command(self, gpu_type, gpus, cpus):
         # A node that finds a TPU asks Google's metadata server about it.
         resources = {"TPU": 0} | ({f"accelerator_type:{gpu_type}": 1} if gpu_type else {})
         labels = {GPU_TYPE_LABEL: gpu_type} if gpu_type else {}
-        shared = {"node_ip_address": "127.0.0.1", "num_cpus": 2, "num_gpus": len(labels), "include_log_monitor": False}
+        shared = {"node_ip_address": "127.0.0.1", "num_cpus": cpus, "num_gpus": gpus if gpu_type else 0}
         shared |= {"object_store_memory": 200 * 2**20, "dashboard_agent_listen_port": 0}
-        shared |= {"min_worker_port": 0, "max_worker_port": 0}
+        shared |= {"min_worker_port": 0, "max_worker_port": 0, "include_log_monitor": False}
         if self.nodes:
             fields = {**shared, "resources": resources, "labels": labels, "gcs_address": self.address}
             return [sys.executable, "-m", "tests.support.ray_node", json.dumps(fields)]
@@ -99,6 +103,20 @@ class Cluster:
         flags += [f"--port={self.address.rpartition(':')[2]}", f"--temp-dir={self.folder / 'r'}"]
         flags += ["--include-dashboard=false", "--disable-usage-stats", "--no-monitor"]
         return [sys.executable, "-m", "ray.scripts.scripts", "start", "--head", "--block", *flags]
+
+    def steps(self, command):
+        """Return the node, the process id and the words of each `mgym COMMAND` that a node is running now."""
+        found = []
+        for process in Path("/proc").glob("[0-9]*"):
+            with suppress(OSError):
+                words = (process / "cmdline").read_text(errors="replace").split("\0")
+                pid = int(process.name)
+                # A build forks, and its copy has the same words. The command is the child of the job's own process.
+                if words[1:4] == ["-m", "modelgym_cli", command] and parent_of(pid) == os.getsid(pid):
+                    folder = (process / "cwd").readlink()
+                    nodes = [each.name for each in self.folder.iterdir() if folder.is_relative_to(each)]
+                    found += [(node, pid, words) for node in nodes]
+        return found
 
     def kill_node(self, name):
         """End a node as a power cut would. Its workers end with it."""

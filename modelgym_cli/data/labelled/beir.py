@@ -35,12 +35,21 @@ def find_judgements(path: Path) -> Path | None:
     raise InputError(f"{path} has {_CORPUS}, but no qrels/test.tsv.", _JUDGEMENT_FORM)
 
 
-def read_beir(qrels: Path) -> Collection:
-    """Return the corpus, and the queries that have a relevant document."""
+def collection_files(qrels: Path) -> list[Path]:
+    """Return those of the corpus and the queries that lie where a qrels file's belong."""
+    return [file for file in _texts_of(qrels) if file.is_file()]
+
+
+def _texts_of(qrels: Path) -> tuple[Path, Path]:
     folder = qrels.absolute().parent
     if folder.name == "qrels":
         folder = folder.parent
-    documents, queries = _read_texts(folder / _CORPUS), _read_texts(folder / "queries.jsonl")
+    return folder / _CORPUS, folder / "queries.jsonl"
+
+
+def read_beir(qrels: Path) -> Collection:
+    """Return the corpus, and the queries that have a relevant document."""
+    documents, queries = map(_read_texts, _texts_of(qrels))
     judgements = {query: judged for query, judged in _read_judgements(qrels).items() if max(judged.values()) > 0}
     if not judgements:
         raise InputError(f"{qrels} marks no document as relevant.", _JUDGEMENT_FORM)

@@ -3,10 +3,11 @@
 import itertools
 import logging
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from modelgym_cli.data.labelled.arrays import read_labelled_arrays
-from modelgym_cli.data.labelled.beir import find_judgements, read_beir
+from modelgym_cli.data.labelled.beir import collection_files, find_judgements, read_beir
 from modelgym_cli.data.labelled.coco import is_coco, read_coco
 from modelgym_cli.data.labelled.folders import by_class_folder, with_transcripts
 from modelgym_cli.data.labelled.sets import Example, LabelledData
@@ -15,12 +16,14 @@ from modelgym_cli.data.rows import BlankTextError, Row, read_rows
 from modelgym_cli.data.sources import Kind, find_samples
 from modelgym_cli.data.text import takes_tokens
 from modelgym_cli.errors import InputError, listing
+from modelgym_cli.files.mirror import as_here
 from modelgym_cli.files.stdin import STDIN
 from modelgym_cli.settings.tasks import TaskName
 from modelgym_cli.tensors.signature import Signature
 
 _log = logging.getLogger(__name__)
 
+_TABLE_SUFFIXES = (".csv", ".tsv", ".jsonl", ".parquet")
 # Each list of columns is tried in order, where the user names none.
 _FILE_COLUMNS = ("file_name", "file", "filename", "path", "audio_filepath", "image", "audio")
 _LABEL_COLUMNS = {
@@ -41,6 +44,21 @@ def read_labelled(
     return examples
 
 
+def files_named_by(file: Path, column: str | None) -> Iterator[Path]:
+    """Yield the other files that reading this one can lead to: COCO's images, BEIR's texts, or those a table lists."""
+    if find_judgements(file):
+        yield from collection_files(file)
+    elif file.suffix.lower() == ".json" and is_coco(file):
+        yield from filter(Path.is_file, (Path(str(example.sample)) for example in read_coco(file)))
+    elif file.suffix.lower() in (*_TABLE_SUFFIXES, ".json"):
+        for heading in [column] if column else _FILE_COLUMNS:
+            # A column of texts ends this at its first row. Whatever else is wrong is for the reader to tell.
+            with suppress(InputError, OSError):
+                for row in read_rows(file, heading):
+                    if not row.problem:
+                        yield _listed_file(file, row.texts[0], "")
+
+
 def _examples(
     path: Path, task: TaskName, signature: Signature, column: str | None, label_column: str | None
 ) -> Iterator[Example]:
@@ -56,7 +74,7 @@ def _examples(
     if path.is_dir() and kind is not Kind.TEXT:
         # The Hub's image and audio folders list their labels in such a file.
         listed = [file for file in sorted(path.iterdir()) if file.stem.casefold() in ("metadata", "labels", "manifest")]
-        tables = [file for file in listed if file.suffix.lower() in (".csv", ".tsv", ".jsonl", ".parquet")]
+        tables = [file for file in listed if file.suffix.lower() in _TABLE_SUFFIXES]
         if not tables:
             return with_transcripts(files) if task is TaskName.CTC else by_class_folder(path, files)
         files = tables[:1]
@@ -128,7 +146,7 @@ def _first_that_reads(path: Path, columns: Sequence[str | None], label_columns: 
 
 
 def _listed_file(table: Path, name: str, place: str) -> Path:
-    relative = name.replace("\\", "/")
+    relative = as_here(Path(name.replace("\\", "/")))
     # Common Voice keeps its recordings in clips/.
     for folder in (table.parent, table.parent / "clips", Path()):
         if (folder / relative).is_file():
