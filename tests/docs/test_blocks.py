@@ -81,7 +81,7 @@ def test_a_block_that_neither_runs_nor_has_a_reason_fails(block, complaint):
     [
         ("pip install . && mgym doctr", "doctr"),
         ("echo 'a b' | mgym run m.onnx \\\n  --date - > out.jsonl", "--date"),
-        ("mgym build m.onnx --max-batch many  # the model's own", "many"),
+        ("mgym build m.onnx --max-batch many  # the model's own", "--max-batch"),
         ("mgym --versoin", "--versoin"),
         ("mgym verify", "Missing"),
     ],
