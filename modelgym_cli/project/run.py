@@ -15,6 +15,7 @@ from modelgym_cli.formats.verify_record import last_verdict, record_verdict
 from modelgym_cli.jobs.cluster import connected
 from modelgym_cli.jobs.job import Outcome
 from modelgym_cli.jobs.pools import survey
+from modelgym_cli.project import seals
 from modelgym_cli.project.baseline import read_baseline, regressions
 from modelgym_cli.project.executor import Executor, LocalExecutor, remove_other_steps
 from modelgym_cli.project.keys import Command
@@ -147,6 +148,8 @@ class _Run:
         if self.request.dry_run or not waiting:
             return
         steps = {work.steps[command].key: work.steps[command] for work in waiting}
+        for step in steps.values():
+            seals.discard(step)
         title = f"{_STAGES[command]} {listing(step.label for step in steps.values())}"
         outcomes = self.executor.run(title, list(steps.values()), alone=command == "bench")
         by_key = dict(zip(steps, outcomes, strict=True))
@@ -162,7 +165,7 @@ class _Run:
         with _failing(work, command):
             step = work.steps[command] = self.planner.step(command, work)
             always_runs = command == "export" and is_factory(work.target.source)
-            if not always_runs and (outcome := self.executor.recall(step)):
+            if not always_runs and (outcome := self.executor.recall(step)) and seals.is_intact(step, self.digests):
                 work.results[command] = outcome.result
         return command in work.results
 
@@ -174,6 +177,7 @@ class _Run:
             raise InputError("An input changed while the step ran.", "Run again.")
         if outcome.result.get("parts"):
             raise InputError("The model has an encoder and a decoder.", "Give each an entry, with `component`.")
+        seals.seal(work.steps[command], self.digests)
         work.results[command] = outcome.result
         if not outcome.result.get("passed", True):
             work.problem = f"{command}: {_why_failed(outcome.result)}."

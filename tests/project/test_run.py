@@ -102,6 +102,18 @@ def test_only_what_depends_on_a_change_is_made_again(project, in_process, monkey
             assert len(changes(dry_run=True)) == 3
 
 
+def test_a_damaged_step_runs_again(project, in_process):
+    edit('"fp16", ', "")
+    assert make(names="a", no_engine=True)
+    (table,) = Path("out/.mgym-steps").glob("*/model.cache")
+    table.write_bytes(table.read_bytes()[:30])
+    assert changes(names="a") == {"a/int8": "built calibrate"}
+    (manifest,) = Path("out/.mgym-steps").glob("*/model.engine.json")
+    manifest.unlink()
+    assert changes(names="a")["a/int8"].startswith("built build")
+    assert changes(names="a") == {}
+
+
 def test_a_bad_calibration_fails_each_time_and_leaves_the_old_engine(project, in_process, mgym):
     edit('"fp16", ', "")
     Path("baseline.json").write_text(mgym("make", "a", "--no-engine", "--json").stdout)
