@@ -31,7 +31,7 @@ class Bar:
 
 def table_after(heading: str, page: str, skip: int = 0) -> Table:
     """Return the rows of a table under this heading. An empty first cell repeats the one above it."""
-    blocks = page.partition(f"# {heading}\n")[2].split("\n\n")
+    blocks = page.partition(f"# {heading}\n\n")[2].split("\n\n")
     block = [each for each in blocks if each.startswith("|")][skip]
     header, _, *lines = ([cell.strip(" *") for cell in line.split("|")[1:-1]] for line in block.splitlines())
     rows: Table = []
