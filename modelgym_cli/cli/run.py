@@ -41,6 +41,10 @@ def run(
     keep_going: Annotated[
         bool, option(None, "--keep-going", help="Give a bad sample an error record, instead of stopping.")
     ] = False,
+    ray: Annotated[
+        str | None,
+        option(None, "--ray", metavar="HOST:PORT", help="Spread the samples over this Ray cluster."),
+    ] = None,
     answers: AnswerFlags,
     reading: ReadingOptions,
     loading: LoadingOptions,
@@ -61,6 +65,7 @@ def run(
                 output,
                 column=reading.column,
                 keep_going=keep_going,
+                ray=ray,
                 processor=reading.processor,
                 mean=reading.mean,
                 std=reading.std,

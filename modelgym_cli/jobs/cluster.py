@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from types import ModuleType
 
 from modelgym_cli.errors import InputError, UnavailableError, first_line, require
+from modelgym_cli.jobs.ray_noise import muting_native_log, without_cluster_events
 
 # The node label in which Ray names a node's kind of GPU, such as H100.
 GPU_TYPE_LABEL = "ray.io/accelerator-type"
@@ -41,11 +42,13 @@ def connected(address: str) -> Iterator[ModuleType]:
         yield ray
         return
     _check_listening(host, port, address)
-    try:
-        _join(ray, address)
-        yield ray
-    finally:
-        ray.shutdown()
+    with without_cluster_events():
+        try:
+            with muting_native_log():
+                _join(ray, address)
+            yield ray
+        finally:
+            ray.shutdown()
 
 
 def _import_ray() -> ModuleType:

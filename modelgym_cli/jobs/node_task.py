@@ -113,11 +113,7 @@ class _Mirror:
         for folder in (order.working_folder, *order.folders):
             self._place(folder).mkdir(parents=True, exist_ok=True)
         for parcel in order.parcels:
-            for name, content in parcel.contents():
-                path = self._place(name)
-                path.parent.mkdir(parents=True, exist_ok=True)
-                with path.open("wb") as file:
-                    file.writelines(content)
+            parcel.unpack(self._place)
 
     def _moved(self, value: Any, names: Collection[str]) -> Any:
         """Point the arguments that name files into the mirror. A relative path leads there as it is."""

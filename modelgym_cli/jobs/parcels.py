@@ -1,6 +1,6 @@
 """Carries files between machines through Ray's object store, a piece at a time."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,7 +16,7 @@ class Parcel:
     """The content of some files, end to end, so that many small ones share a piece."""
 
     sizes: Mapping[Path, int]
-    """Each file's size, in order, by its absolute path on the driver."""
+    """Each file's size, in order, by the path that it was packed under."""
     pieces: Sequence[Any]
     """Ray's references to the pieces."""
 
@@ -37,9 +37,17 @@ class Parcel:
         for path, size in self.sizes.items():
             yield path, take(size)
 
+    def unpack(self, place_of: Callable[[Path], Path]) -> None:
+        """Write each file to the place that `place_of` gives for its path."""
+        for name, content in self.contents():
+            path = place_of(name)
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with path.open("wb") as file:
+                file.writelines(content)
+
 
 def pack(files: Iterable[tuple[Path, Path]]) -> Parcel:
-    """Put files in the object store. Each is given as its path on the driver, and where it is on this machine."""
+    """Put files in the object store. Each is given as the path to know it by, and where it is on this machine."""
     sizes: dict[Path, int] = {}
     pieces = []
     piece = bytearray()

@@ -89,8 +89,8 @@ def working_nodes(ray: ModuleType, gpu_type: str | None = None) -> list[Node]:
     """Return the live nodes that have this type of GPU, or with None all that can run a step."""
     alive = [node for node in ray.nodes() if node["Alive"]]
     if gpu_type:
-        return [node for node in alive if _type_of(node) == gpu_type]
-    return [node for node in alive if node["Resources"].get("CPU") or _type_of(node)]
+        return [node for node in alive if type_of(node) == gpu_type]
+    return [node for node in alive if node["Resources"].get("CPU") or type_of(node)]
 
 
 def survey(ray: ModuleType) -> Pools:
@@ -126,11 +126,11 @@ def _read_answer(node: Node, answer: subprocess.CompletedProcess[str]) -> Pool:
         is_other = said.get("version", __version__) != __version__
         problem = f"has mgym {said['version']}" if is_other else f"cannot run mgym ({last_error})"
         raise UnavailableError(
-            f"The {_type_of(node) or 'CPU'} node at {node['NodeManagerAddress']} {problem}.",
+            f"The {type_of(node) or 'CPU'} node at {node['NodeManagerAddress']} {problem}.",
             f"Install mgym {__version__}, as here, for {answer.args[0]} on that node.",
         )
     machine = json.loads(said["machine"])
-    gpu_type = _type_of(node)
+    gpu_type = type_of(node)
     return Pool(
         gpu_type=gpu_type,
         gpu=Gpu(**machine["gpu"]) if machine["gpu"] else None,
@@ -139,7 +139,8 @@ def _read_answer(node: Node, answer: subprocess.CompletedProcess[str]) -> Pool:
     )
 
 
-def _type_of(node: Node) -> str | None:
+def type_of(node: Node) -> str | None:
+    """Return Ray's name for a node's GPUs, if it has any."""
     resources = node["Resources"]
     types = [name.removeprefix(TYPE_RESOURCE) for name in resources if name.startswith(TYPE_RESOURCE)]
     return types[0] if types and resources.get("GPU") else None

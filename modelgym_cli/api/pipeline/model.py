@@ -79,13 +79,18 @@ def load_model(
     elif not isinstance(given, Path):
         signature = Signature(given.inputs, given.outputs)
         model = LoadedModel(runner=given, signature=signature, processor=Processor.locate(processor, None, None))
-    elif is_onnx(given) or given.suffix.lower() == ".onnx":
+    elif is_onnx_model(given):
         onnx_file = Source.open(given)
         session = TunedSession(given, onnx_file.signature, options.device, shapes_vary=True)
         model = described_by(onnx_file, session, processor)
     else:
         model = _load_engine(given, processor, options, cleanup, needs_processor=source is None)
     return model if source is None else described_by(Source.open(source), model.runner, processor)
+
+
+def is_onnx_model(path: Path) -> bool:
+    """Return whether a model is for ONNX Runtime. A damaged file is known by its name."""
+    return is_onnx(path) or path.suffix.lower() == ".onnx"
 
 
 def described_by(source: Source, runner: Runner, processor: str | None) -> LoadedModel:

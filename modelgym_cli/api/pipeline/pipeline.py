@@ -19,6 +19,7 @@ from modelgym_cli.api.pipeline.overlap import overlapped
 from modelgym_cli.api.pipeline.recordings import RecordingFeeder
 from modelgym_cli.api.pipeline.results import Results
 from modelgym_cli.api.pipeline.texts import TextFeeder
+from modelgym_cli.api.pipeline.windows import windows_of, with_warnings
 from modelgym_cli.compat.python import Self
 from modelgym_cli.data.sources import Kind
 from modelgym_cli.data.text import takes_tokens
@@ -33,9 +34,6 @@ from modelgym_cli.tensors.frozen import RemovedInputs
 from modelgym_cli.tensors.runner import Runner
 
 _log = logging.getLogger(__name__)
-
-# Windows start small and double, so that every stage soon has work and the first answers come early.
-_FIRST_WINDOW = 256
 
 
 class Pipeline:
@@ -124,7 +122,7 @@ class Pipeline:
     @property
     def max_tokens(self) -> int | None:
         """The length at which texts are cut, or None for a model that takes no text."""
-        feeder = self._feeder(self._kind) if self._kind is Kind.TEXT else None
+        feeder = self.feeder(self._kind) if self._kind is Kind.TEXT else None
         return feeder.max_tokens if isinstance(feeder, TextFeeder) else None
 
     @property
@@ -172,7 +170,7 @@ class Pipeline:
         """
         if self._is_closed:
             raise InputError("The pipeline is closed.", "Use it inside its `with` block, or load it again.")
-        return self._results(samples, self._feeder(kind))
+        return self._results(samples, self.feeder(kind))
 
     def kind_of(self, sample: Any) -> Kind:
         """Return the `kind` to give `results` for samples like this one. It too is for mgym's commands.
@@ -186,6 +184,33 @@ class Pipeline:
             return Kind.IMAGES if self._kind is Kind.IMAGES and sample.dtype == np.uint8 else Kind.ARRAYS
         return self._kind
 
+    def feeder(self, kind: Kind) -> Feeder:
+        """Load the processor, and return what prepares windows of samples. It too is for mgym's commands.
+
+        Args:
+            kind: What the samples are.
+        """
+        if kind not in self._feeders:
+            self._feeders[kind] = self._new_feeder(kind)
+        return self._feeders[kind]
+
+    def run_window(self, feeder: Feeder, window: Window) -> Results:
+        """Run the model on one window. It too is for mgym's commands.
+
+        Args:
+            feeder: The feeder that prepared it.
+            window: The prepared samples.
+        """
+        runs, problems = [], window.problems
+        try:
+            runs = [(part.positions, feeder.run(part)) for part in window.parts]
+        except InputError as error:
+            # A sample that ran alone is to blame, as a recording is that is too short for the model.
+            if window.size > 1:
+                raise
+            problems = {0: InputError(error.message, error.hint)}
+        return Results(task=self._task, size=window.size, runs=runs, problems=problems, truncated=window.truncated)
+
     def close(self) -> None:
         """Free the engine and the threads. Answers already returned stay valid."""
         self._is_closed = True
@@ -198,39 +223,11 @@ class Pipeline:
         self.close()
 
     def _results(self, samples: Iterable[Any], feeder: Feeder) -> Generator[Results, None, None]:
-        count = truncated = not_finite = 0
-        prepared = overlapped(feeder.prepare, _windows(samples, feeder.window_size), feeder.workers)
-        with closing(prepared), closing(overlapped(partial(self._run, feeder), prepared)) as finished:
-            for results in finished:
-                count += results.size
-                truncated += results.truncated
-                not_finite += int(results.not_finite().sum())
+        prepared = overlapped(feeder.prepare, windows_of(samples, feeder.window_size), feeder.workers)
+        with closing(prepared), closing(overlapped(partial(self.run_window, feeder), prepared)) as finished:
+            for results in with_warnings(finished, feeder.truncation_note):
                 self.truncated += results.truncated
                 yield results
-        if truncated:
-            _log.warning("%d of %d samples were cut to %s", truncated, count, feeder.truncation_note)
-        if not_finite:
-            _log.warning(
-                "The model gave NaN or infinity for %d of %d samples. Check it on them with mgym verify --data.",
-                not_finite,
-                count,
-            )
-
-    def _run(self, feeder: Feeder, window: Window) -> Results:
-        runs, problems = [], window.problems
-        try:
-            runs = [(part.positions, feeder.run(part)) for part in window.parts]
-        except InputError as error:
-            # A sample that ran alone is to blame, as a recording is that is too short for the model.
-            if window.size > 1:
-                raise
-            problems = {0: InputError(error.message, error.hint)}
-        return Results(task=self._task, size=window.size, runs=runs, problems=problems, truncated=window.truncated)
-
-    def _feeder(self, kind: Kind) -> Feeder:
-        if kind not in self._feeders:
-            self._feeders[kind] = self._new_feeder(kind)
-        return self._feeders[kind]
 
     def _new_feeder(self, kind: Kind) -> Feeder:
         media = (Kind.TEXT, Kind.IMAGES, Kind.AUDIO)
@@ -265,11 +262,3 @@ class Pipeline:
             is_image = self._kind is Kind.IMAGES and (given.ndim == 2 or given.shape[2:] in ((1,), (3,), (4,)))
             return is_image or (self._kind is Kind.AUDIO and given.ndim == 1 and given.dtype.kind == "f")
         return isinstance(given, str | bytes | Mapping) or not hasattr(given, "__iter__")
-
-
-def _windows(samples: Iterable[Any], largest: int) -> Iterator[list[Any]]:
-    remaining = iter(samples)
-    size = min(_FIRST_WINDOW, largest)
-    while window := list(itertools.islice(remaining, size)):
-        yield window
-        size = min(2 * size, largest)

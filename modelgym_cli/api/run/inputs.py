@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from modelgym_cli.api.pipeline.pipeline import Pipeline
+from modelgym_cli.api.run.cluster import ClusterPipeline
 from modelgym_cli.data.frozen import check_frozen_arrays
 from modelgym_cli.data.numpy_files import read_arrays
 from modelgym_cli.data.rows import read_rows
@@ -43,7 +44,7 @@ class Inputs:
         if column is not None and self.kind is not Kind.TEXT:
             _log.warning("--column has no effect on %s, which holds %s.", path, self.kind)
 
-    def samples(self, pipeline: Pipeline) -> Iterator[Any]:
+    def samples(self, pipeline: Pipeline | ClusterPipeline) -> Iterator[Any]:
         """Return the samples as the pipeline takes them. A row that cannot be read is its `InputError`."""
         if self.names:
             return iter(self.names)

@@ -68,7 +68,7 @@ class ParquetWriter:
 
     def write(self, results: Results) -> int:
         self._waiting += self._records.of(results)
-        if self._writer is None and results.runs:
+        if self._writer is None and len(results.problems) < results.size:
             self._open(next(record for record in self._waiting if "error" not in record))
         if self._writer is not None:
             rows = [{key: _as_lists(value) for key, value in record.items()} for record in self._waiting]

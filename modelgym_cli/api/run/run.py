@@ -12,6 +12,7 @@ from modelgym_cli import progress
 from modelgym_cli.api.pipeline.overlap import overlapped
 from modelgym_cli.api.pipeline.pipeline import Pipeline
 from modelgym_cli.api.pipeline.results import Results
+from modelgym_cli.api.run.cluster import ClusterPipeline, cluster_pipeline
 from modelgym_cli.api.run.inputs import Inputs
 from modelgym_cli.api.run.writers import STDOUT, check_format, open_writer
 from modelgym_cli.errors import InputError
@@ -62,6 +63,7 @@ def run(
     *,
     column: str | None = None,
     keep_going: bool = False,
+    ray: str | None = None,
     **options: Any,
 ) -> RunResult:
     """Write one result for each sample, in order and in constant memory. A file is written whole or not at all.
@@ -72,6 +74,7 @@ def run(
         output: A .npy, .npz, .jsonl or .parquet file, or `-` for JSON lines on standard output.
         column: The column or JSON key that holds the text. Two, with a comma between, make a pair.
         keep_going: Give a bad sample an error record, or NaN in an array, instead of stopping.
+        ray: The HOST:PORT of a Ray cluster, over whose workers to spread the samples. The output is the same.
         **options: What `Pipeline` takes, for a model that is a path.
     """
     began = time.perf_counter()
@@ -80,12 +83,20 @@ def run(
     inputs = Inputs(Path(data), column)
     if isinstance(model, Pipeline) and options:
         raise InputError(f"{next(iter(options))} cannot change a Pipeline that is open.", "Give it to Pipeline().")
+    if isinstance(model, Pipeline) and ray is not None:
+        raise InputError("A Pipeline that is open cannot be sent to a cluster.", "Give the model's path.")
     if output != STDOUT:
         # Images and recordings, of which there may be millions, cannot have an output's suffix.
         sources = [] if inputs.names else [STDIN_FILE if file == STDIN else file for file in inputs.files]
         check_outputs([output], sources if isinstance(model, Pipeline) else [Path(model), *sources])
     with ExitStack() as cleanup:
-        pipeline = model if isinstance(model, Pipeline) else cleanup.enter_context(Pipeline(model, **options))
+        pipeline: Pipeline | ClusterPipeline
+        if isinstance(model, Pipeline):
+            pipeline = model
+        elif ray is None:
+            pipeline = cleanup.enter_context(Pipeline(model, **options))
+        else:
+            pipeline = cleanup.enter_context(cluster_pipeline(ray, Path(model), options, inputs.kind, output))
         windows = cleanup.enter_context(closing(pipeline.results(inputs.samples(pipeline), inputs.kind)))
         loaded = time.perf_counter()
         tally = _Tally(inputs, keep_going)
