@@ -314,3 +314,28 @@ def test_a_killed_run_ends_as_an_unbroken_one(project):
         results, repeated = finish()
         assert results == expected
         assert repeated <= all_steps - done
+
+
+@pytest.mark.slow
+def test_a_kill_while_publishing_leaves_the_old_engine_or_the_new(project):
+    # This takes milliseconds, so a kill at a random time of a whole run would hardly ever fall in it.
+    engine, engines = Path("out/b/fp16/model.engine"), []
+    for seed in range(2):
+        graphs.mlp("b.onnx", seed=seed)
+        assert make(names="b")
+        engines.append(engine.read_bytes())
+    rng = random.Random(0)
+    for seed in [0, 1] * 5:
+        graphs.mlp("b.onnx", seed=seed)
+        untouched = engine.parent.stat().st_mtime_ns
+        run = subprocess.Popen([*MAKE, "b"], stdout=subprocess.DEVNULL)
+        while run.poll() is None and engine.parent.stat().st_mtime_ns == untouched:
+            time.sleep(0.001)
+        time.sleep(rng.uniform(0, 0.02))
+        run.kill()
+        run.wait()
+        assert engine.read_bytes() in engines
+        assert read_manifest(engine)
+        assert make(names="b").targets[0].steps == ()
+        assert engine.read_bytes() == engines[seed]
+        assert sorted(file.name for file in engine.parent.glob("[!.]*")) == ["model.engine", "model.engine.json"]
