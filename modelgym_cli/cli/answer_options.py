@@ -12,13 +12,16 @@ def answer_options(
         int | None, option(None, "--batch-size", metavar="N", help="The most samples in one run.")
     ] = None,
     task: Annotated[
-        str | None, option("Answers", "--task", metavar="NAME", help=f"{', '.join(TaskName)}.", default="the model's")
+        str | None,
+        option("Answers", "--task", metavar="NAME", help=f"One of {', '.join(TaskName)}.", default="the model's"),
     ] = None,
     output_name: Annotated[
-        str | None, option("Answers", "--output-name", metavar="NAME", help="The output to use, of several.")
+        str | None,
+        option("Answers", "--output-name", metavar="NAME", help="The output to use, if the model has several."),
     ] = None,
     pooling: Annotated[
-        str | None, option("Answers", "--pooling", metavar="MODE", help="Embed token vectors by mean, cls or max.")
+        str | None,
+        option("Answers", "--pooling", metavar="MODE", help="Pool token vectors into an embedding: mean, cls or max."),
     ] = None,
     normalize: Annotated[bool, option("Answers", "--normalize", help="Scale embeddings to length 1.")] = False,
     threshold: Annotated[

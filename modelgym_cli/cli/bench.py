@@ -25,7 +25,9 @@ def bench(
     model: Annotated[Path, typer.Argument(metavar="MODEL.onnx", help="The model.", show_default=False)],
     engines: Annotated[
         list[Path] | None,
-        typer.Argument(metavar="[ENGINE]...", help="Default: MODEL.engine, if it exists.", show_default=False),
+        typer.Argument(
+            metavar="[ENGINE]...", help="The engines to time. Default: MODEL.engine, if it exists.", show_default=False
+        ),
     ] = None,
     backends: Annotated[
         list[str] | None,
@@ -37,11 +39,19 @@ def bench(
     data: Annotated[
         Path | None, option(None, "--data", metavar="PATH", help="Real samples, in place of generated inputs.")
     ] = None,
-    runs: Annotated[int, option(None, "--runs", metavar="N", help="Timed runs for each.", default="200")] = 200,
+    runs: Annotated[
+        int, option(None, "--runs", metavar="N", help="Timed runs for each backend and batch size.", default="200")
+    ] = 200,
     layers: Annotated[bool, option(None, "--layers", help="Time each layer of an engine too.")] = False,
     torch_model: Annotated[
         str | None,
-        option(None, "--torch-model", metavar="MODEL", help="A Hub id or a folder.", default="the export's source"),
+        option(
+            None,
+            "--torch-model",
+            metavar="MODEL",
+            help="The torch backend's model: a Hub id or a folder.",
+            default="the export's source",
+        ),
     ] = None,
     trust_remote_code: Annotated[
         bool, option(None, "--trust-remote-code", help="Run Python code that comes with the PyTorch model.")

@@ -10,7 +10,6 @@ from modelgym_cli.settings.builder import BuilderSettings
 _BUILDER = "Builder"
 _PORTABILITY = "Portability"
 _TYPING = "Typing, DLA and plugins"
-_CONSTRAINT_HELP = "Acts with --weakly-typed. Otherwise the graph's types are always obeyed."
 
 
 def _value(panel: str, flag: str, metavar: str, help: str, default: str = "") -> Any:
@@ -22,9 +21,11 @@ def _switch(panel: str, flag: str, help: str) -> Any:
 
 
 def builder_options(
-    workspace_gb: Annotated[float | None, _value(_BUILDER, "--workspace-gb", "GIB", "Scratch memory.", "4")] = None,
+    workspace_gb: Annotated[
+        float | None, _value(_BUILDER, "--workspace-gb", "GIB", "TensorRT's scratch memory.", "4")
+    ] = None,
     max_workspace_size: Annotated[
-        int | None, _value(_BUILDER, "--max-workspace-size", "BYTES", "The same, in bytes.")
+        int | None, _value(_BUILDER, "--max-workspace-size", "BYTES", "--workspace-gb, in bytes.")
     ] = None,
     builder_optimization_level: Annotated[
         int | None, _value(_BUILDER, "--builder-optimization-level", "0-5", "How long to search for kernels.", "3")
@@ -37,44 +38,59 @@ def builder_options(
     ] = False,
     direct_io: Annotated[bool, _switch(_BUILDER, "--direct-io", "No reformatting at the inputs and outputs.")] = False,
     tactic_sources: Annotated[
-        list[str] | None, _value(_BUILDER, "--tactic-sources", "A,B", "These sources, or +A,-B from the default.")
+        list[str] | None,
+        _value(_BUILDER, "--tactic-sources", "A,B", "Kernel libraries to use, or +A,-B to change the default."),
     ] = None,
     preview_features: Annotated[
-        list[str] | None, _value(_BUILDER, "--preview-features", "A,B", "Features to turn on, or -A off.")
+        list[str] | None,
+        _value(_BUILDER, "--preview-features", "A,B", "Preview features to turn on. -A turns one off."),
     ] = None,
     tiling_optimization_level: Annotated[
-        str | None, _value(_BUILDER, "--tiling-optimization-level", "NAME", "none, fast, moderate or full.")
+        str | None,
+        _value(_BUILDER, "--tiling-optimization-level", "NAME", "Tiling search: none, fast, moderate or full."),
     ] = None,
     profiling_verbosity: Annotated[
         str | None,
-        _value(_BUILDER, "--profiling-verbosity", "NAME", "none, layer_names_only or detailed (the default)."),
+        _value(
+            _BUILDER,
+            "--profiling-verbosity",
+            "NAME",
+            "Layer details to keep: none, layer_names_only or detailed.",
+            "detailed",
+        ),
     ] = None,
     timing_cache: Annotated[
-        Path | None, _value(_BUILDER, "--timing-cache", "FILE", "Read and updated. Builds may share it.")
+        Path | None,
+        _value(_BUILDER, "--timing-cache", "FILE", "Kernel timings to read and update. Builds may share it."),
     ] = None,
     hardware_compatibility_level: Annotated[
-        str | None, _value(_PORTABILITY, "--hardware-compatibility-level", "NAME", "Such as ampere_plus.")
+        str | None,
+        _value(_PORTABILITY, "--hardware-compatibility-level", "NAME", "Run on other GPUs too, such as ampere_plus."),
     ] = None,
     compute_capability: Annotated[
-        list[str] | None, _value(_PORTABILITY, "--compute-capability", "86,89", "The GPUs to build for, on RTX.")
+        list[str] | None,
+        _value(_PORTABILITY, "--compute-capability", "86,89", "The GPUs to build for, with TensorRT-RTX."),
     ] = None,
     version_compatible: Annotated[
-        bool, _switch(_PORTABILITY, "--version-compatible", "Loads in later TensorRT releases.")
+        bool, _switch(_PORTABILITY, "--version-compatible", "Let later TensorRT releases load the engine.")
     ] = False,
     exclude_lean_runtime: Annotated[
-        bool, _switch(_PORTABILITY, "--exclude-lean-runtime", "With that, embed no runtime.")
+        bool, _switch(_PORTABILITY, "--exclude-lean-runtime", "With --version-compatible, embed no runtime.")
     ] = False,
     strongly_typed: StronglyTyped = False,
     weakly_typed: Annotated[
-        bool, _switch(_TYPING, "--weakly-typed", "TensorRT 10 only: builder flags and a calibrator.")
+        bool, _switch(_TYPING, "--weakly-typed", "Set precision by builder flags and a calibrator. TensorRT 10 only.")
     ] = False,
     obey_precision_constraints: Annotated[
-        bool, _switch(_TYPING, "--obey-precision-constraints", _CONSTRAINT_HELP)
+        bool,
+        _switch(_TYPING, "--obey-precision-constraints", "With --weakly-typed, fail if a layer's type cannot be kept."),
     ] = False,
     prefer_precision_constraints: Annotated[
-        bool, _switch(_TYPING, "--prefer-precision-constraints", _CONSTRAINT_HELP)
+        bool, _switch(_TYPING, "--prefer-precision-constraints", "With --weakly-typed, keep layers' types if possible.")
     ] = False,
-    strict_types: Annotated[bool, _switch(_TYPING, "--strict-types", "The older name of the one above.")] = False,
+    strict_types: Annotated[
+        bool, _switch(_TYPING, "--strict-types", "The older name of --prefer-precision-constraints.")
+    ] = False,
     dla_core: Annotated[int | None, _value(_TYPING, "--dla-core", "N", "Build for this DLA core.")] = None,
     gpu_fallback: Annotated[bool, _switch(_TYPING, "--gpu-fallback", "Run on the GPU what DLA cannot.")] = False,
     plugin: Annotated[list[Path] | None, _value(_TYPING, "--plugin", "LIB.so", "A plugin library. Repeatable.")] = None,

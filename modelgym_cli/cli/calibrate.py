@@ -18,14 +18,23 @@ if TYPE_CHECKING:
 def calibrate(
     *,
     model: Annotated[Path, typer.Argument(metavar="MODEL.onnx", help="The fp32 model.", show_default=False)],
-    data: Annotated[Path, option(None, "--data", metavar="PATH", help="Samples like those it will be given.")],
+    data: Annotated[Path, option(None, "--data", metavar="PATH", help="Samples like the model's real inputs.")],
     output: Annotated[
         Path | None, option(None, "--output", "-o", metavar="FILE", help="The table.", default="MODEL.cache")
     ] = None,
     method: Annotated[
-        str, option(None, "--method", metavar="NAME", help=f"One of {', '.join(CalibrationMethod)}.", default="mse")
+        str,
+        option(
+            None,
+            "--method",
+            metavar="NAME",
+            help=f"How values become ranges: {', '.join(CalibrationMethod)}.",
+            default="mse",
+        ),
     ] = "mse",
-    samples: Annotated[int | None, option(None, "--samples", metavar="N", help="Stop after this many.")] = None,
+    samples: Annotated[
+        int | None, option(None, "--samples", metavar="N", help="Read at most this many samples.")
+    ] = None,
     all_tensors: Annotated[
         bool, option(None, "--all-tensors", help="Give a range even to tensors that are sensitive to 8 bits.")
     ] = False,

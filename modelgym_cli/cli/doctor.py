@@ -23,7 +23,7 @@ _STATUS_STYLES = {"passed": "green", "failed": "bold red", "built": "yellow", "s
 def doctor(
     *,
     self_test: Annotated[
-        bool, option(None, "--self-test", help="Build, run, verify and time seeded graphs in each precision.")
+        bool, option(None, "--self-test", help="Build, run, verify and time small built-in models in each precision.")
     ] = False,
     output: Annotated[
         Path | None, option(None, "--output", "-o", metavar="FILE.json", help="Write the self-test's report.")

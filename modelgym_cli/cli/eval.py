@@ -31,7 +31,7 @@ _CHARACTERS_SHOWN = 60
 
 def eval(
     *,
-    model: Annotated[Path, typer.Argument(metavar="MODEL.onnx", help="The source.", show_default=False)],
+    model: Annotated[Path, typer.Argument(metavar="MODEL.onnx", help="The original model.", show_default=False)],
     engine: Annotated[
         Path | None,
         typer.Argument(help="An engine, or a second ONNX file. Default: MODEL.engine.", show_default=False),
@@ -44,20 +44,29 @@ def eval(
     samples: Annotated[
         int | None, option(None, "--samples", metavar="N", help="Score this many, chosen at random.", default="all")
     ] = None,
-    seed: Annotated[int, option(None, "--seed", metavar="N", help="For --samples and the interval.", default="0")] = 0,
+    seed: Annotated[
+        int,
+        option(None, "--seed", metavar="N", help="The seed of --samples and of the confidence interval.", default="0"),
+    ] = 0,
     junit: Annotated[Path | None, option(None, "--junit", metavar="FILE.xml", help="Write a JUnit report.")] = None,
     report: Report = None,
     gate: GateOptions,
-    task: Annotated[str | None, option(_ANSWERS, "--task", metavar="NAME", help="As for run.")] = None,
-    output_name: Annotated[str | None, option(_ANSWERS, "--output-name", metavar="NAME", help="As for run.")] = None,
-    pooling: Annotated[str | None, option(_ANSWERS, "--pooling", metavar="MODE", help="As for run.")] = None,
+    task: Annotated[str | None, option(_ANSWERS, "--task", metavar="NAME", help="The task, as in mgym run.")] = None,
+    output_name: Annotated[
+        str | None,
+        option(_ANSWERS, "--output-name", metavar="NAME", help="The output to score, if the model has several."),
+    ] = None,
+    pooling: Annotated[
+        str | None,
+        option(_ANSWERS, "--pooling", metavar="MODE", help="Pool token vectors into an embedding: mean, cls or max."),
+    ] = None,
     reading: ReadingOptions,
     precision_settings: PrecisionOptions,
     shapes: ShapeOptions,
     engine_options: LoadingOptions,
     terminal: TerminalOptions,
 ) -> None:
-    """Score the source and the engine on labelled data, by the task's own metric."""
+    """Score the ONNX model and its engine on labelled data, by the task's own metric."""
     from modelgym_cli.api.evaluate import run
 
     with terminal.watching():

@@ -28,23 +28,43 @@ def export(
     ] = Path("model.onnx"),
     task: Annotated[
         str | None,
-        option(None, "--task", metavar="NAME", help="Such as text-classification.", default="the trained one"),
+        option(
+            None,
+            "--task",
+            metavar="NAME",
+            help="The task, such as text-classification.",
+            default="the one it was trained for",
+        ),
     ] = None,
     opset: Annotated[
         int | None,
-        option(None, "--opset", metavar="N", help="Met exactly or refused.", default="17, or higher if needed"),
+        option(
+            None,
+            "--opset",
+            metavar="N",
+            help="The ONNX opset. Export fails if it cannot be met.",
+            default="17, or higher if needed",
+        ),
     ] = None,
     seq_len: Annotated[
         int | None,
-        option(None, "--seq-len", metavar="N", help="The fixed length, or the one to build for.", default="128"),
+        option(
+            None,
+            "--seq-len",
+            metavar="N",
+            help="The sequence length to build for, or with --no-dynamic-seq the only one.",
+            default="128",
+        ),
     ] = None,
     dynamic_batch: Annotated[
-        bool, option(None, "--dynamic-batch/--no-dynamic-batch", help="Any batch size.", default="on")
+        bool, option(None, "--dynamic-batch/--no-dynamic-batch", help="Accept any batch size.", default="on")
     ] = True,
     dynamic_seq: Annotated[
-        bool, option(None, "--dynamic-seq/--no-dynamic-seq", help="Any sequence length.", default="on")
+        bool, option(None, "--dynamic-seq/--no-dynamic-seq", help="Accept any sequence length.", default="on")
     ] = True,
-    dynamic_image_size: Annotated[bool, option(None, "--dynamic-image-size", help="Any height and width.")] = False,
+    dynamic_image_size: Annotated[
+        bool, option(None, "--dynamic-image-size", help="Accept any height and width.")
+    ] = False,
     dynamic_axis: Annotated[
         list[str] | None,
         option(
@@ -55,13 +75,23 @@ def export(
         ),
     ] = None,
     exporter: Annotated[
-        str | None, option(None, "--exporter", metavar="NAME", help="auto, dynamo or torchscript.", default="auto")
+        str | None,
+        option(
+            None, "--exporter", metavar="NAME", help="PyTorch's exporter: auto, dynamo or torchscript.", default="auto"
+        ),
     ] = None,
     component: Annotated[
         str | None,
-        option(None, "--component", metavar="NAME", help="One tower: vision, text, audio, encoder, decoder or a path."),
+        option(
+            None,
+            "--component",
+            metavar="NAME",
+            help="One part of the model: vision, text, audio, encoder, decoder or a path.",
+        ),
     ] = None,
-    with_cache: Annotated[bool, option(None, "--with-cache", help="Give a decoder key and value inputs.")] = False,
+    with_cache: Annotated[
+        bool, option(None, "--with-cache", help="Export a decoder with its key and value cache.")
+    ] = False,
     revision: Annotated[
         str | None, option(None, "--revision", metavar="REF", help="A branch, tag or commit on the Hub.")
     ] = None,

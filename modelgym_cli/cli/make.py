@@ -18,7 +18,8 @@ if TYPE_CHECKING:
 def make(
     *,
     names: Annotated[
-        list[str] | None, typer.Argument(metavar="[NAME]...", help="The models. Default: all.", show_default=False)
+        list[str] | None,
+        typer.Argument(metavar="[NAME]...", help="The models to make. Default: all.", show_default=False),
     ] = None,
     file: Annotated[
         Path, option(None, "--file", "-f", metavar="FILE", help="The project file.", default="mgym.toml")
@@ -28,20 +29,24 @@ def make(
         typer.Option("--output", "-o", metavar="DIR", help="The engines' folder. Default: out, beside the file."),
     ] = None,
     jobs: Annotated[
-        int | None, option(None, "--jobs", "-j", metavar="N", help="Steps at once.", default="one for each GPU")
+        int | None,
+        option(None, "--jobs", "-j", metavar="N", help="How many steps run at once.", default="one for each GPU"),
     ] = None,
     ray: Annotated[
         str | None, option(None, "--ray", metavar="HOST:PORT", help="Run the steps on this Ray cluster.")
     ] = None,
     step_timeout: Annotated[
-        float, option(None, "--step-timeout", metavar="SECONDS", help="When a step counts as hung.", default="3600")
+        float, option(None, "--step-timeout", metavar="SECONDS", help="Stop a step that takes longer.", default="3600")
     ] = 3600,
     dry_run: Annotated[bool, option(None, "--dry-run", help="Only say which steps would run.")] = False,
     no_engine: Annotated[
         bool, option(None, "--no-engine", help="Check only the rewritten graphs, on the CPU, and time nothing.")
     ] = False,
     baseline: Annotated[
-        Path | None, option(None, "--baseline", metavar="FILE.json", help="Fail what got worse since this run.")
+        Path | None,
+        option(
+            None, "--baseline", metavar="FILE.json", help="An earlier --json result. A target that got worse fails."
+        ),
     ] = None,
     junit: Annotated[Path | None, option(None, "--junit", metavar="FILE.xml", help="Write a JUnit report.")] = None,
     report: Annotated[Path | None, option(None, "--report", metavar="FILE.html", help="Write a report.")] = None,

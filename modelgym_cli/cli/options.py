@@ -85,9 +85,11 @@ class Target:
 def target_options(
     sdk: Annotated[
         str | None,
-        option("TensorRT", "--sdk", metavar="NAME", help="auto, tensorrt or rtx.", default="MGYM_SDK, else auto"),
+        option(
+            "TensorRT", "--sdk", metavar="NAME", help="The SDK: auto, tensorrt or rtx.", default="MGYM_SDK, else auto"
+        ),
     ] = None,
-    device: Annotated[int, option("TensorRT", "--device", metavar="N", help="Which GPU.", default="0")] = 0,
+    device: Annotated[int, option("TensorRT", "--device", metavar="N", help="The GPU's index.", default="0")] = 0,
 ) -> Target:
     """Collect the flags that choose an SDK and a GPU."""
     return Target(sdk=sdk, device=device)
@@ -116,17 +118,25 @@ LoadingOptions = Annotated[EngineOptions, Options(loading_options)]
 
 def budget_options(
     max_error: Annotated[
-        float | None, option("Budget", "--max-error", metavar="X", help="The worst sample's relative L2 error.")
+        float | None,
+        option("Budget", "--max-error", metavar="X", help="The largest relative L2 error that any sample may have."),
     ] = None,
     min_cosine: Annotated[
-        float | None, option("Budget", "--min-cosine", metavar="X", help="The worst sample's cosine similarity.")
+        float | None,
+        option("Budget", "--min-cosine", metavar="X", help="The lowest cosine similarity that any sample may have."),
     ] = None,
     min_agreement: Annotated[
         float | None,
-        option("Budget", "--min-agreement", metavar="X", help="The share of answers that are the source's, as 0.99."),
+        option(
+            "Budget",
+            "--min-agreement",
+            metavar="X",
+            help="The share of answers that must equal the ONNX model's, such as 0.99.",
+        ),
     ] = None,
     ignore_output: Annotated[
-        list[str] | None, option("Budget", "--ignore-output", metavar="GLOB", help="Outputs not to judge. Repeatable.")
+        list[str] | None,
+        option("Budget", "--ignore-output", metavar="GLOB", help="Outputs to leave out of the check. Repeatable."),
     ] = None,
 ) -> Budget:
     """Collect the limits on accuracy, each of which replaces the default that it names."""
@@ -139,7 +149,12 @@ BudgetOptions = Annotated[Budget, Options(budget_options)]
 def gate_options(
     max_drop: Annotated[
         float | None,
-        option("Labelled data", "--max-drop", metavar="X", help="How much of the metric may be lost, as 0.005."),
+        option(
+            "Labelled data",
+            "--max-drop",
+            metavar="X",
+            help="The most by which the metric may get worse, such as 0.005.",
+        ),
     ] = None,
     metric: Annotated[
         str | None,
@@ -153,7 +168,9 @@ def gate_options(
     ] = None,
     label_column: Annotated[
         str | None,
-        option("Labelled data", "--label-column", metavar="NAME", help="Where the labels are.", default="label"),
+        option(
+            "Labelled data", "--label-column", metavar="NAME", help="The column that holds the labels.", default="label"
+        ),
     ] = None,
 ) -> Gate:
     """Collect the flags that say what to score on labelled data, and how much of it may be lost."""
@@ -174,8 +191,13 @@ def processor_options(
             default="the export's",
         ),
     ] = None,
-    mean: Annotated[str | None, option("Data", "--mean", metavar="R,G,B", help="For images with no processor.")] = None,
-    std: Annotated[str | None, option("Data", "--std", metavar="R,G,B", help="Goes with --mean.")] = None,
+    mean: Annotated[
+        str | None,
+        option("Data", "--mean", metavar="R,G,B", help="The mean that normalizes images, if there is no processor."),
+    ] = None,
+    std: Annotated[
+        str | None, option("Data", "--std", metavar="R,G,B", help="The standard deviation that goes with --mean.")
+    ] = None,
 ) -> DataOptions:
     """Collect the flags that say how to turn texts, images and audio into tensors."""
     return DataOptions(processor=processor, mean=_parse_numbers(mean, "--mean"), std=_parse_numbers(std, "--std"))
@@ -209,7 +231,12 @@ ReadingOptions = Annotated[DataOptions, Options(reading_options)]
 
 _PRECISION = "Precision"
 StronglyTyped = Annotated[
-    bool, option(_PRECISION, "--strongly-typed", help="Always so. With no --precision it means none.")
+    bool,
+    option(
+        _PRECISION,
+        "--strongly-typed",
+        help="Builds are strongly typed anyway. With no --precision, this keeps the file's own types.",
+    ),
 ]
 
 
@@ -217,16 +244,33 @@ def precision_options(
     reading: ReadingOptions,
     precision: Annotated[
         str | None,
-        option(_PRECISION, "--precision", metavar="NAME", help=f"One of {', '.join(Precision)}.", default="fp16"),
+        option(
+            _PRECISION,
+            "--precision",
+            metavar="NAME",
+            help=f"One of {', '.join(Precision)}. none keeps the file's own types.",
+            default="fp16",
+        ),
     ] = None,
     fp16: Annotated[bool, option(_PRECISION, "--fp16", help="Short for --precision fp16.")] = False,
     int8: Annotated[bool, option(_PRECISION, "--int8", help="Short for --precision int8.")] = False,
     calib_table: Annotated[
-        Path | None, option(_PRECISION, "--calib-table", metavar="FILE", help="Activation ranges for int8 or fp8.")
+        Path | None,
+        option(
+            _PRECISION,
+            "--calib-table",
+            metavar="FILE",
+            help="A calibration cache for int8 or fp8, as mgym calibrate writes.",
+        ),
     ] = None,
     calib_data: Annotated[
         Path | None,
-        option(_PRECISION, "--calib-data", metavar="PATH", help="Samples on which to measure value ranges."),
+        option(
+            _PRECISION,
+            "--calib-data",
+            metavar="PATH",
+            help="Samples that calibrate int8 or fp8, and show what must stay in fp32.",
+        ),
     ] = None,
     calib_method: Annotated[
         str | None,
@@ -234,7 +278,7 @@ def precision_options(
             _PRECISION,
             "--calib-method",
             metavar="NAME",
-            help=f"One of {', '.join(CalibrationMethod)}.",
+            help=f"How --calib-data becomes ranges: {', '.join(CalibrationMethod)}.",
             default="mse for int8, minmax for fp8",
         ),
     ] = None,
@@ -245,8 +289,12 @@ def precision_options(
         list[str] | None,
         option(_PRECISION, "--keep-fp32", metavar="GLOB", help="Node names or operators to leave in fp32. Repeatable."),
     ] = None,
-    no_tf32: Annotated[bool, option(_PRECISION, "--no-tf32", help="True fp32 in MatMul and Conv layers.")] = False,
-    no_optimize: Annotated[bool, option(_PRECISION, "--no-optimize", help="Skip the speed rewrites.")] = False,
+    no_tf32: Annotated[
+        bool, option(_PRECISION, "--no-tf32", help="Use full fp32, not TF32, in MatMul and Conv layers.")
+    ] = False,
+    no_optimize: Annotated[
+        bool, option(_PRECISION, "--no-optimize", help="Skip the graph rewrites that only add speed.")
+    ] = False,
     fitted_gelu: Annotated[
         bool | None,
         option(
@@ -304,7 +352,13 @@ def io_options(
     ] = False,
     io_dtype: Annotated[
         str | None,
-        option(_PRECISION, "--io-dtype", metavar="fp16", help="Of float inputs and outputs.", default="the file's"),
+        option(
+            _PRECISION,
+            "--io-dtype",
+            metavar="fp16",
+            help="The type of the engine's float inputs and outputs.",
+            default="the file's",
+        ),
     ] = None,
 ) -> IoSettings:
     """Collect the flags that change the types of an engine's inputs and outputs."""
@@ -349,14 +403,21 @@ def shape_options(
         int | None, _size("--opt-batch", "The batch to tune for.", "8 if that fits, else half the largest")
     ] = None,
     max_batch: Annotated[int | None, _size("--max-batch", "The largest batch.", "32")] = None,
-    batch_size: Annotated[int | None, _size("--batch-size", "Sets all three.")] = None,
+    batch_size: Annotated[
+        int | None, _size("--batch-size", "One fixed batch size: the smallest, the tuned and the largest.")
+    ] = None,
     seq_len: Annotated[
         int | None,
         _size("--seq-len", "The longest sequence, and the one to tune for.", "the export's, else 128"),
     ] = None,
     dim: Annotated[
         list[str] | None,
-        option(_SHAPES, "--dim", metavar="NAME=MIN:OPT:MAX", help="Any named axis. Also NAME=N. Repeatable."),
+        option(
+            _SHAPES,
+            "--dim",
+            metavar="NAME=MIN:OPT:MAX",
+            help="The range of any named axis, or NAME=N for one size. Repeatable.",
+        ),
     ] = None,
     min_shapes: Annotated[list[str] | None, _per_input("--min-shapes", "Each input's smallest shape.")] = None,
     opt_shapes: Annotated[list[str] | None, _per_input("--opt-shapes", "Each input's shape to tune for.")] = None,
@@ -368,7 +429,7 @@ def shape_options(
             _SHAPES,
             "--pin",
             metavar="AXIS=N,...",
-            help="One more profile for exactly this shape, or auto for a short ladder of them. Repeatable.",
+            help="Add a faster profile for exactly this shape, or with auto for a few sizes. Repeatable.",
         ),
     ] = None,
     pack: Annotated[

@@ -37,7 +37,12 @@ def package(
         int | None, option(None, "--instances", metavar="N", help="Copies that run at once on each GPU.", default="1")
     ] = None,
     raw: Annotated[
-        bool, option(None, "--raw", help="Take texts or encoded images, and give answers. The flags below need it.")
+        bool,
+        option(
+            None,
+            "--raw",
+            help="Serve texts or encoded images, not tensors. --max-batch and mgym run's options need it.",
+        ),
     ] = False,
     max_batch: Annotated[
         int | None, option(None, "--max-batch", metavar="N", help="The most samples in a request.", default="256")

@@ -40,12 +40,15 @@ def tune(
     data: Annotated[
         Path | None, option(None, "--data", metavar="PATH", help="Real samples. Without them, no 8-bit builds.")
     ] = None,
-    samples: Annotated[int, option(None, "--samples", metavar="N", help="How many to read.", default="256")] = 256,
+    samples: Annotated[
+        int, option(None, "--samples", metavar="N", help="How many samples to read.", default="256")
+    ] = 256,
     time_limit: Annotated[
-        float | None, option(None, "--time-limit", metavar="SECONDS", help="Then keep the best so far.")
+        float | None,
+        option(None, "--time-limit", metavar="SECONDS", help="Stop after this long, and keep the best engine so far."),
     ] = None,
     trial_timeout: Annotated[
-        float, option(None, "--trial-timeout", metavar="SECONDS", help="When one step counts as hung.", default="1800")
+        float, option(None, "--trial-timeout", metavar="SECONDS", help="Stop a step that takes longer.", default="1800")
     ] = 1800,
     work_dir: Annotated[
         Path | None, option(None, "--work-dir", metavar="DIR", help="Keep every trial here, also after the search.")
@@ -55,16 +58,32 @@ def tune(
         str | None, option("Cluster", "--ray", metavar="HOST:PORT", help="Run the trials on this Ray cluster.")
     ] = None,
     gpu: Annotated[
-        str | None, option("Cluster", "--gpu", metavar="TYPE", help="Its GPU type, such as L4.", default="its only one")
+        str | None,
+        option(
+            "Cluster",
+            "--gpu",
+            metavar="TYPE",
+            help="The type of the cluster's GPUs to use, such as L4.",
+            default="its only one",
+        ),
     ] = None,
-    task: Annotated[str | None, option(_EXPORT, "--task", metavar="NAME", help="As for export.")] = None,
-    component: Annotated[str | None, option(_EXPORT, "--component", metavar="NAME", help="As for export.")] = None,
-    revision: Annotated[str | None, option(_EXPORT, "--revision", metavar="REF", help="As for export.")] = None,
-    trust_remote_code: Annotated[bool, option(_EXPORT, "--trust-remote-code", help="As for export.")] = False,
+    task: Annotated[str | None, option(_EXPORT, "--task", metavar="NAME", help="The task, as in mgym export.")] = None,
+    component: Annotated[
+        str | None, option(_EXPORT, "--component", metavar="NAME", help="One part of the model, as in mgym export.")
+    ] = None,
+    revision: Annotated[
+        str | None, option(_EXPORT, "--revision", metavar="REF", help="A branch, tag or commit on the Hub.")
+    ] = None,
+    trust_remote_code: Annotated[
+        bool, option(_EXPORT, "--trust-remote-code", help="Run Python code that comes with the model.")
+    ] = False,
     budget: BudgetOptions,
     gate: GateOptions,
     eval_data: Annotated[
-        Path | None, option("Labelled data", "--eval-data", metavar="PATH", help="As for eval.", default="--data")
+        Path | None,
+        option(
+            "Labelled data", "--eval-data", metavar="PATH", help="Labelled data, as in mgym eval.", default="--data"
+        ),
     ] = None,
     reading: ReadingOptions,
     io: IoOptions,

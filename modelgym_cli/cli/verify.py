@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 
 def verify(
     *,
-    model: Annotated[Path, typer.Argument(metavar="MODEL.onnx", help="The reference.", show_default=False)],
+    model: Annotated[Path, typer.Argument(metavar="MODEL.onnx", help="The original model.", show_default=False)],
     engine: Annotated[
         Path | None,
         typer.Argument(help="An engine, or a second ONNX file. Default: MODEL.engine.", show_default=False),
@@ -47,16 +47,24 @@ def verify(
     ] = None,
     samples: Annotated[
         int | None,
-        option(None, "--samples", metavar="N", help="Generate at least, or read about, this many."),
+        option(
+            None,
+            "--samples",
+            metavar="N",
+            help="Generate at least this many samples, or read about this many from --data.",
+        ),
     ] = None,
-    seed: Annotated[int, option(None, "--seed", metavar="N", help="For generated inputs.", default="0")] = 0,
+    seed: Annotated[int, option(None, "--seed", metavar="N", help="The seed of generated inputs.", default="0")] = 0,
     against: Annotated[
-        str | None, option(None, "--against", metavar="MODEL", help="Compare the ONNX file with PyTorch too.")
+        str | None,
+        option(None, "--against", metavar="MODEL", help="Also compare the ONNX file with this PyTorch model."),
     ] = None,
     trust_remote_code: Annotated[
         bool, option(None, "--trust-remote-code", help="Run Python code that comes with the PyTorch model.")
     ] = False,
-    locate: Annotated[bool, option(None, "--locate", help="On a failure, find the first node that is off.")] = False,
+    locate: Annotated[
+        bool, option(None, "--locate", help="On a failure, find the first node whose result is wrong.")
+    ] = False,
     save_failure: Annotated[
         Path | None, option(None, "--save-failure", metavar="DIR", help="Keep a failure's inputs, outputs and command.")
     ] = None,
