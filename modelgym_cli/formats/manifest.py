@@ -104,15 +104,15 @@ class Manifest:
     settings: Mapping[str, Any]
     """The precision settings, the builder settings as the SDK applied them, and where it fell back."""
     inputs: tuple[TensorSpec, ...]
-    """The model's inputs."""
+    """The inputs that `Engine.run` takes."""
     outputs: tuple[TensorSpec, ...]
-    """The model's outputs."""
+    """The outputs that it gives."""
     profiles: tuple[Profile, ...]
     """The optimization profiles, each with the range of shapes of every input."""
     precision: PrecisionReport
     """What precision the graph really got."""
     measurements: Measurements
-    """What the rewrite took from data."""
+    """What was measured on calibration data, so that `verify` can make the same graph without that data."""
     forms: SdkCapabilities
     """The SDK's capabilities, which the graph was rewritten for."""
     meta: Mapping[str, str] = field(default_factory=dict)
@@ -126,7 +126,7 @@ class Manifest:
     task: str | None = None
     """The task that the model was exported for, if mgym exported it."""
     processor: ProcessorRecord | None = None
-    """The copy of the tokenizer or processor beside the engine. `processor_folder` finds it."""
+    """The copy of the tokenizer or processor beside the engine."""
     value_ranges: Mapping[str, ValueRange] = field(default_factory=dict)
     """The valid values of integer inputs, such as token ids, by input name."""
     mean: tuple[float, ...] | None = None

@@ -67,9 +67,9 @@ class SelfTestReport:
     versions: Mapping[str, str]
     """The version of mgym, Python and each installed package that `doctor` lists."""
     sdk: Mapping[str, str]
-    """The SDK's name and version."""
+    """The SDK's `name` and `version`."""
     gpu: Mapping[str, Any] | None
-    """The GPU's name, compute capability, memory and driver, if there is one."""
+    """The GPU, if there is one."""
     seed: int
     """The seed of the weights and the inputs."""
     seconds: float

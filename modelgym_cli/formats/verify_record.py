@@ -22,11 +22,15 @@ FORMAT_VERSION = 1
 
 @dataclass(frozen=True, kw_only=True)
 class _Verdict:
+    """The outcome of one check of one engine."""
+
     format_version: int
     sha256: str
+    """The SHA-256 of the engine that was checked."""
     passed: bool
+    """Whether it passed."""
     time: float
-    """Seconds since 1970, by which the later of two copies is known."""
+    """When it was checked, in seconds since 1970. Of two copies, the later one counts."""
 
 
 def record_verdict(engine: Path, sha256: str, cache: Path | None, *, passed: bool) -> None:

@@ -35,13 +35,15 @@ class ImageInput:
     """An image that the engine takes as uint8 NHWC in RGB, and that the source takes as `pixel * scale + offset`."""
 
     name: str
+    """The input's name."""
     is_channels_first: bool
     """Whether the source takes NCHW."""
     is_bgr: bool
     """Whether the source takes the channels in reverse."""
     scale: tuple[float, ...]
-    """One value for each of the source's channels, in its order. So has `offset`."""
+    """The scale of each of the source's channels, in the source's order."""
     offset: tuple[float, ...]
+    """The offset of each channel, in the same order."""
 
     def __post_init__(self) -> None:
         if len(self.scale) not in (1, 3) or len(self.offset) != len(self.scale) or not all(self.scale):
@@ -84,9 +86,13 @@ def _as_uint8(values: Array) -> Array:
 
 @dataclass(frozen=True, kw_only=True)
 class EngineIo:
-    """Translates between a source's tensors and its engine's. The default changes nothing, and is false."""
+    """How an engine's tensors differ from its source's.
+
+    It translates between the two. The default changes nothing, and is false.
+    """
 
     image: ImageInput | None = None
+    """The input that takes uint8 pixels, if there is one."""
     fp16: bool = False
     """Whether every other float input, and every float output, is fp16."""
 

@@ -32,7 +32,7 @@ class TensorSpec:
     shape: tuple[Axis, ...] | None
     """Each axis as a size, a dynamic axis's name, or None if it has neither. None where even the rank is unknown."""
     holds_shape: bool = False
-    """True for an input whose values decide the shapes of other tensors."""
+    """True for an input whose values decide the shapes of other tensors. JSON has it only where it is true."""
 
     @property
     def axes(self) -> tuple[Axis, ...]:

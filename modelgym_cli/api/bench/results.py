@@ -105,7 +105,7 @@ class BenchResult:
     sizes: Mapping[str, int]
     """The size of every dynamic axis but the batch. With real samples, it is the largest that was run."""
     machine: Mapping[str, Any]
-    """The hardware and the versions."""
+    """The `cpu`, `cpu_cores` and `system`, and the `gpu`, `sdk` and `versions` as `doctor --json` gives them."""
     timings: tuple[Timing, ...]
     """One timing for each backend and batch size."""
     notes: tuple[str, ...] = ()

@@ -22,20 +22,35 @@ class PipelineSettings:
     """The arguments of `Pipeline` and `EngineOptions`. Paths start in the version's folder."""
 
     model: str
+    """The engine or the ONNX file."""
     task: str
+    """The task that turns its outputs into answers."""
     processor: str | None = None
+    """The folder of the tokenizer or processor."""
     max_tokens: int | None = None
+    """The length to which texts are cut, from `--seq-len`."""
     batch_size: int | None = None
+    """The most samples in one run of the model."""
     output_name: str | None = None
+    """The output to use, if the model has several."""
     pooling: str | None = None
+    """How token vectors become an embedding."""
     normalize: bool = False
+    """Whether embeddings are scaled to length 1."""
     threshold: float | None = None
+    """The lowest score of a detection that is kept."""
     iou: float | None = None
+    """The overlap above which NMS drops a detection."""
     mean: tuple[float, ...] | None = None
+    """The mean that normalizes images, if there is no processor."""
     std: tuple[float, ...] | None = None
+    """The standard deviation that goes with it."""
     sdk: str | None = None
+    """The SDK that loads the engine."""
     plugins: tuple[str, ...] = ()
+    """The plugin libraries to load first."""
     allow_host_code: bool = False
+    """Whether to run native code that the engine embeds."""
 
     def to_bytes(self) -> bytes:
         """Return the content of the settings file."""
