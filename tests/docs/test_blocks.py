@@ -15,8 +15,8 @@ UNMARKED = {
     "README.md",
     *(
         f"docs/{name}.md"
-        for name in """answers building clusters data developing evaluating exporting installing migrating packing
-        performance precision projects repairs rewrites running scripting self-test serving shapes troubleshooting
+        for name in """answers building clusters data evaluating exporting installing migrating packing
+        performance precision projects repairs rewrites running self-test serving shapes troubleshooting
         tuning verifying""".split()  # noqa: SIM905
     ),
 }

@@ -1,3 +1,4 @@
+from functools import cache
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
@@ -9,14 +10,14 @@ from tests.support import ROOT
 
 def broken_links(page):
     """Return the links to a file or a heading that is not there. Links to other sites are not followed."""
-    broken = []
+    broken, anchors_of = [], cache(anchors)
     for link in links(page):
         parts = urlsplit(link)
         if parts.scheme:
             continue
         target = page.parent / unquote(parts.path) if parts.path else page
         names_heading = parts.fragment and target.suffix == ".md"
-        if not target.exists() or (names_heading and unquote(parts.fragment) not in anchors(target)):
+        if not target.exists() or (names_heading and unquote(parts.fragment) not in anchors_of(target)):
             broken.append(link)
     return broken
 
