@@ -58,7 +58,7 @@ def _class_section(cls):
     entries = []
     for name, member in vars(cls).items():
         if name == "__init__" and member.__name__ == name:
-            entries.append(f"- `{cls.__name__}{_signature(member)}`")
+            entries.insert(0, f"- `{cls.__name__}{_signature(member)}`")
         elif (name.startswith("_") and name != "__call__") or _INTERNAL in (inspect.getdoc(member) or ""):
             continue
         elif isinstance(member, property):

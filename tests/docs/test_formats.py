@@ -151,6 +151,12 @@ def test_a_planted_key_or_type_is_caught(planted, complaint):
         Page().check("Manifest", planted)
 
 
+def test_every_versioned_format_has_a_table():
+    sources = (ROOT / "modelgym_cli").rglob("*.py")
+    versioned = [path for path in sources if re.search(r"^FORMAT_VERSION =", path.read_text(), re.M)]
+    assert len(versioned) == sum("format_version" in keys for keys in Page().tables.values()), versioned
+
+
 def test_the_processor_folders_files_are_those_that_a_build_copies():
     copied = {*processor_paths._FILES, *processor_paths._SENTENCE_FILES, processor_paths.POOLING_COPY}
     assert {name for name in quoted(Page().sections["Processor folder"]) if name.endswith(".json")} == copied
