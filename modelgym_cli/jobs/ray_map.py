@@ -102,6 +102,7 @@ def ordered_map(workers: Workers, files: Mapping[Path, Path], start: Callable[[P
         results = numbers.map_batches(_numbers, fn_args=[mailbox], **here).map_batches(
             _Worker,
             fn_constructor_args=[mailbox, pack(files.items()), start, workers.has_gpu],
+            batch_size=1,
             batch_format="pyarrow",
             compute=data.ActorPoolStrategy(
                 size=workers.count,

@@ -17,13 +17,12 @@ from PIL import Image
 
 from modelgym_cli import InputError, Pipeline, run
 from modelgym_cli.formats.manifest import manifest_path
-from modelgym_cli.jobs.cluster import GPU_TYPE_LABEL, connected
 from tests.api.evaluate import models
 from tests.api.pipeline.test_recordings import speller, spoken
-from tests.support import answering, graphs
+from tests.support import ROOT, answering, graphs
 from tests.support.answering import write_lines
 from tests.support.ray_cluster import free_port, running_cluster
-from tests.trt import test_sdk_releases
+from tests.trt.test_sdk_releases import BINDINGS, install_bindings
 
 RUN = [sys.executable, "-m", "modelgym_cli", "run"]
 TIMES = ("seconds", "load_seconds", "samples_per_second")
@@ -203,10 +202,11 @@ def test_ray_says_nothing_and_leaves_nothing(ray_cluster):
 
 
 def peak_megabytes(command):
-    process = subprocess.Popen(command, stdout=subprocess.DEVNULL)
-    _, status, usage = os.wait4(process.pid, 0)
-    assert status == 0
-    return usage.ru_maxrss / 1024
+    # A child's peak starts at its parent's, so a small process must be the parent.
+    measure = "import os, subprocess, sys; print(os.wait4(subprocess.Popen(sys.argv[1:]).pid, 0)[2].ru_maxrss)"
+    done = subprocess.run([sys.executable, "-c", measure, *map(str, command)], stdout=subprocess.PIPE, check=True)
+    assert done.stdout.startswith(b"Wrote")
+    return int(done.stdout.split()[-1]) / 1024
 
 
 @pytest.mark.slow
@@ -225,7 +225,7 @@ def test_ten_times_the_input_takes_the_same_memory(ray_cluster):
 
 
 def engine_built_on(mgym, gpu_name):
-    mgym("build", answering.encoder(), "-o", "built/m.engine")
+    mgym("build", str(answering.encoder()), "-o", "built/m.engine")
     file = manifest_path(Path("built/m.engine"))
     file.write_text(json.dumps(json.loads(file.read_text()) | {"gpu": {"name": gpu_name}}))
     return "built/m.engine"
@@ -248,24 +248,32 @@ def test_an_engine_for_a_gpu_that_the_cluster_lacks(mgym, ray_cluster):
     assert outcome.json["error"]["message"].endswith("of the type A100. The cluster's GPUs: H100, L4.")
 
 
-@pytest.mark.gpu
-@pytest.mark.slow
-def test_an_engine_runs_only_on_its_kind_of_gpu(mgym, ray_cluster):
-    with connected(ray_cluster.address) as ray:
-        types = {node["NodeID"][:8]: node["Labels"][GPU_TYPE_LABEL] for node in ray.nodes()}
-    data = write_lines("t.txt", answering.sentences(9000, longest=30))
-    for name, gpu_type in (("NVIDIA H100 80GB HBM3", "H100"), ("NVIDIA L4", "L4")):
-        engine = engine_built_on(mgym, name)
-        run(engine, data, "local.npy")
-        log = mgym("run", engine, "--data", data, "-o", "o.npy", "--ray", ray_cluster.address, "-v").stderr
-        assert [types[node] for _, node in FIRST_RESULT.findall(log)] == [gpu_type]
-        assert Path("o.npy").read_bytes() == Path("local.npy").read_bytes()
+# Ray gives its own daemons little time to start, and they have no use for the stand-in.
+STAND_IN = """import sys
+if "modelgym_cli" in sys.orig_argv or any(word.endswith("default_worker.py") for word in sys.orig_argv):
+    from tests.support.stand_in import install
+    install()
+"""
 
 
 @pytest.mark.slow
-def test_an_engine_on_the_stand_in(tmp_path):
-    tests = ["tests/api/run/test_cluster.py::test_an_engine_runs_only_on_its_kind_of_gpu"]
-    test_sdk_releases.run_on_stand_in(tests, test_sdk_releases.BINDINGS[-1], tmp_path)
+def test_an_engine_runs_on_its_kind_of_gpu_for_a_driver_with_none(mgym, tmp_path, tmp_path_factory):
+    libraries = tmp_path_factory.mktemp("stand_in")
+    install_bindings(BINDINGS[-1], "11", libraries)
+    (libraries / "sitecustomize.py").write_text(STAND_IN)
+    stand_in = {"PYTHONPATH": f"{libraries}:{ROOT}", "LD_LIBRARY_PATH": str(libraries), "MGYM_SDK": "tensorrt"}
+
+    def mgym_with_a_gpu(*words):
+        subprocess.run([sys.executable, "-m", "modelgym_cli", *words], env=os.environ | stand_in, check=True)
+
+    engine = engine_built_on(mgym_with_a_gpu, "NVIDIA H100 80GB HBM3")
+    data = write_lines("t.txt", answering.sentences(2000, longest=30))
+    mgym_with_a_gpu("run", engine, "--data", data, "-o", "local.npy")
+    # A worker on the L4 would find no GPU, and fail the run.
+    with running_cluster(tmp_path, ["L4"]) as cluster:
+        cluster.add_node("H100", "H100", **stand_in)
+        mgym("run", engine, "--data", data, "-o", "o.npy", "--ray", cluster.address)
+    assert Path("o.npy").read_bytes() == Path("local.npy").read_bytes()
 
 
 def test_what_cannot_be_sent_is_refused_before_connecting(mgym):
