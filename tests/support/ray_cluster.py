@@ -71,6 +71,7 @@ class Cluster:
         (home / "ray_bootstrap_config.yaml").write_text("{}")
         environment = {**os.environ, "HOME": str(home), "TMPDIR": str(self.scratch(name))}
         environment |= {"RAY_TMPDIR": str(home), "MGYM_CACHE": str(home / "cache"), "TEST_NODE": name}
+        environment["RAY_raylet_start_wait_time_s"] = str(START_SECONDS)
         environment |= {"PYTHONUNBUFFERED": "1", "PYTHONPATH": os.environ.get("PYTHONPATH", str(ROOT)), **variables}
         log = home / "start.log"
         with log.open("wb") as output:

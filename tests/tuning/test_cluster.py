@@ -14,6 +14,13 @@ from tests.support import ROOT, graphs
 from tests.support.ray_cluster import running_cluster
 from tests.trt.test_sdk_releases import BINDINGS, install_bindings
 
+# Ray's own processes have no use for the stand-in, which is slow to import.
+IN_STEPS_ONLY = """import os
+if "MGYM_MIRROR" in os.environ:
+    from tests.support.stand_in import install
+    install()
+"""
+
 
 @pytest.mark.parametrize(
     ("options", "message"), [({"gpu": "L4"}, "--gpu chooses"), ({"ray": "127.0.0.1:1", "device": 1}, "--device cannot")]
@@ -33,7 +40,7 @@ def test_a_node_without_a_real_gpu_is_refused(ray_cluster, no_gpu):
 def test_a_search_runs_on_the_nodes_of_its_gpu_type(tmp_path, monkeypatch, mgym):
     project, libraries = tmp_path / "project", tmp_path / "libraries"
     install_bindings(BINDINGS[-1], "11", libraries)
-    (libraries / "sitecustomize.py").write_text("from tests.support.stand_in import install\ninstall()\n")
+    (libraries / "sitecustomize.py").write_text(IN_STEPS_ONLY)
     stand_in = {"PYTHONPATH": f"{libraries}:{ROOT}", "LD_LIBRARY_PATH": str(libraries), "MGYM_SDK": "tensorrt"}
     project.mkdir()
     monkeypatch.chdir(project)
