@@ -86,8 +86,11 @@ class Cluster:
             )
         deadline = time.monotonic() + START_SECONDS
         while "Ray runtime started" not in log.read_text():
-            assert node.poll() is None and time.monotonic() < deadline, log.read_text()
+            assert node.poll() is None and time.monotonic() < deadline, log.read_text() + self._raylet_errors()
             time.sleep(0.1)
+
+    def _raylet_errors(self):
+        return "".join(file.read_text()[:2000] for file in self.folder.glob("r/session_latest/logs/raylet*.err"))
 
     def _command(self, gpu_type, gpus, cpus):
         # A node that finds a TPU asks Google's metadata server about it.
