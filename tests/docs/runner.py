@@ -86,7 +86,8 @@ class Reader:
     def supply_all(self, words):
         for before, word in zip([None, *words], words, strict=False):
             if before != "-o":
-                self.supply(word)
+                # A factory is named FILE:FUNCTION, and a glob may end a file's name.
+                self.supply(word.partition(":")[0].rstrip("/*"))
 
     def run_python(self, block):
         tree = ast.parse(block.text, block.place)
@@ -110,10 +111,15 @@ class Reader:
         self.supply_all(words)
         if words[:1] != ["mgym"] or SHELL_SYNTAX.search(" ".join(words)):
             return run_bash(line, place)
-        # In this process, PyTorch and TensorRT load once for all the pages.
-        result = CliRunner().invoke(app, words[1:], catch_exceptions=False)
-        assert result.exit_code == 0, f"{place}: {line}\n{result.output}"
-        return result.output
+        return run_mgym(*words[1:])
+
+
+def run_mgym(*arguments):
+    """Run a command in this process, where PyTorch and TensorRT load once for all the pages."""
+    words = [str(argument) for argument in arguments]
+    result = CliRunner().invoke(app, words, catch_exceptions=False)
+    assert result.exit_code == 0, f"mgym {shlex.join(words)}\n{result.output}"
+    return result.output
 
 
 def run_bash(script, place):

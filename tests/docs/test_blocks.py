@@ -10,23 +10,12 @@ from tests.docs.pages import CODE, PAGES, blocks
 from tests.docs.runner import Reader, mgym_commands, parse_command
 from tests.support import ROOT
 
-# The blocks of these pages have no marks yet.
-UNMARKED = {
-    "README.md",
-    *(
-        f"docs/{name}.md"
-        for name in """answers building clusters data evaluating exporting installing migrating packing
-        performance precision projects repairs rewrites running self-test serving shapes troubleshooting
-        tuning verifying""".split()  # noqa: SIM905
-    ),
-}
-
 
 def has_code_to_run(page):
     return any(block.language in CODE and not block.not_run for block in blocks(ROOT / page))
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if page not in UNMARKED and has_code_to_run(page)])
+@pytest.mark.parametrize("page", [page for page in PAGES if has_code_to_run(page)])
 def test_the_blocks_of_a_page_run_in_order(page):
     variables = supplies.VARIABLES.get(page, dict)()
     assert Reader(supplies.supply, variables).follow(ROOT / page)
