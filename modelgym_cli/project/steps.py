@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from modelgym_cli.api.identity import is_factory, model_identity, onnx_files
-from modelgym_cli.data.labelled.coco import is_coco, read_coco
+from modelgym_cli.api.inputs import of_labelled
 from modelgym_cli.data.processor import Processor
 from modelgym_cli.data.processor_paths import processor_paths
 from modelgym_cli.files.digests import Digests, digest_of
@@ -79,6 +79,9 @@ class Planner:
             words.append(str(work.output_of("build")))
             words += ["--no-engine"] if self._no_engine else []
             facts += [work.steps["build"].key, self._digests.of_file(work.output_of("build")), self._no_engine]
+        if command == "eval":
+            # Labelled data can name other files, such as the images that a table lists.
+            facts.append(self._once("labelled", (settings["data"], settings.get("column"))))
         if command == "build":
             facts += self._machine(work.place, settings.get("sdk"))
         key = f"{command}-{digest_of(*facts)[:20]}"
@@ -105,7 +108,7 @@ class Planner:
         if isinstance(value, tuple):
             return [self._content(key, item) for item in value]
         if isinstance(value, Path):
-            return self._once("samples" if key == "data" else "path", value)
+            return self._once("path", value)
         if key == "processor" and Path(value).is_absolute():
             return self._once("processor", value)
         if key in REFERENCES and (key != "metric" or is_factory(value)):
@@ -130,8 +133,9 @@ class Planner:
                 return self._digests.of_files(onnx_files(what))
             case "processor":
                 return self._digests.of_files(processor_paths(Processor.locate(what, None, None)).values())
-            case "samples" if what.suffix.lower() == ".json" and is_coco(what):
-                return self._digests.of_files([what, *(Path(str(example.sample)) for example in read_coco(what))])
+            case "labelled":
+                path, column = what
+                return self._digests.of_files(of_labelled(str(path), column))
             case "sdk":
                 return digest_of(sdk_stamp(what))
             case "model":

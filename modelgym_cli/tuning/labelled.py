@@ -8,7 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from modelgym_cli.compat.python import Self
+from modelgym_cli.data.labelled.reading import files_named_by
 from modelgym_cli.errors import InputError
+from modelgym_cli.files.digests import digest_of
 from modelgym_cli.files.inputs import StrPath, sha256_of
 from modelgym_cli.jobs.job import Job
 from modelgym_cli.settings.build import BuildSpec
@@ -44,12 +46,16 @@ class LabelledCheck:
         path = Path(given).absolute()
         if not path.exists():
             raise InputError(f"The labelled data {given} does not exist.", "Give a file or a folder.")
-        files = data_files(path)
+        files = sorted(filter(Path.is_file, data_files(path)))
+        # A file's place counts, since a class folder is a label.
+        places = [str(file.relative_to(path)) for file in files]
+        files += [named for file in files for named in files_named_by(file, reading.column)]
         if gate.metric and ".py:" in gate.metric:
             file, _, function = gate.metric.rpartition(":")
             files.append(Path(file))
             gate = replace(gate, metric=f"{Path(file).absolute()}:{function}")
-        return cls(gate=gate, data=path, reading=reading, digest=sha256_of(sorted(filter(Path.is_file, files))))
+        digest = digest_of(places, sha256_of(filter(Path.is_file, files)))
+        return cls(gate=gate, data=path, reading=reading, digest=digest)
 
     def job(self, model: Path, base: BuildSpec, engine: Path | None, stamp: str) -> Job:
         """Return the job that scores an engine, or with none the source."""

@@ -24,7 +24,7 @@ from modelgym_cli.project import executor, steps
 from modelgym_cli.project.baseline import read_baseline, regressions
 from modelgym_cli.project.target import Allowance
 from modelgym_cli.trt.cuda import Gpu
-from tests.support import ROOT, answering, checkpoints, graphs
+from tests.support import ROOT, answering, checkpoints, graphs, labelled_files
 
 MAKE = [sys.executable, "-m", "modelgym_cli", "make", "--no-engine", "--json", "--quiet"]
 PROJECT = """
@@ -213,15 +213,20 @@ def test_a_run_with_nothing_to_do_loads_nothing_heavy(project, in_process):
     assert not loaded & {"onnx", "onnx_ir", "onnxruntime", "torch", "tensorrt", "tensorrt_rtx", "huggingface_hub"}
 
 
-def test_the_images_of_a_coco_file_count_as_its_content():
-    box = {"image_id": 1, "category_id": 1, "bbox": [0, 0, 1, 1]}
-    images, categories = [{"id": 1, "file_name": "1.png"}], [{"id": 1, "name": "cat"}]
-    Path("coco.json").write_text(json.dumps({"images": images, "categories": categories, "annotations": [box]}))
-    contents = []
-    for image in (b"one", b"another"):
-        Path("1.png").write_bytes(image)
-        contents.append(steps.Planner(Path(), {}, Digests(), False)._content("data", Path("coco.json")))
-    assert contents[0] != contents[1]
+@pytest.mark.parametrize("write", labelled_files.NAMING_OTHERS)
+def test_the_files_that_labelled_data_names_count_as_its_content(write, in_process):
+    data, named = write()
+    graphs.mlp("a.onnx")
+    Path("mgym.toml").write_text(f'[models.a]\nsource = "a.onnx"\neval = {{ data = "{data}" }}')
+
+    def steps_run_so_far():
+        make(no_engine=True)
+        return {path.stem for path in Path("out/.mgym-steps").glob("eval-*.log")}
+
+    before = steps_run_so_far()
+    assert len(before) == 1 and steps_run_so_far() == before
+    named.write_text(named.read_text() + "\n")
+    assert steps_run_so_far() - before
 
 
 def test_a_hub_model_is_named_by_its_commit(offline_cache):

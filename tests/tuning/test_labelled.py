@@ -10,7 +10,7 @@ from modelgym_cli.settings.gate import Gate
 from modelgym_cli.tuning import trial
 from modelgym_cli.tuning.labelled import LabelledCheck, drop_between
 from tests.api.evaluate import models
-from tests.support import graphs
+from tests.support import graphs, labelled_files
 
 
 def test_the_score_step_scores_one_model():
@@ -53,3 +53,23 @@ def test_a_candidate_that_loses_accuracy_does_not_win(mgym):
     assert found[result["winner"]]["drop"] <= 0.02
     assert any("its accuracy is worse by" in each["reason"] for each in found.values())
     assert "Drop from 1.0000" in Path("r.html").read_text()
+
+
+def digest_of_data(path):
+    return LabelledCheck.asked_for(Gate(max_drop=0), path, None, DataOptions()).digest
+
+
+@pytest.mark.parametrize("write", labelled_files.NAMING_OTHERS)
+def test_a_score_is_not_resumed_after_a_file_that_the_data_names_has_changed(write):
+    data, named = write()
+    before = digest_of_data(data)
+    named.write_text(named.read_text() + "\n")
+    assert digest_of_data(data) != before
+
+
+def test_a_score_is_not_resumed_after_a_sample_has_moved_to_another_class():
+    Path("pets/cat").mkdir(parents=True)
+    Path("pets/cat/1.png").write_text("pixels")
+    before = digest_of_data("pets")
+    Path("pets/cat").rename("pets/dog")
+    assert digest_of_data("pets") != before
