@@ -65,10 +65,13 @@ def built(name):
 
 def token_vectors(name):
     Path(name).parent.mkdir()
-    text_encoder(name)
-    answering.write_tokenizer()
+    token_lookup(name)
     for file in Path().glob("tokenizer*.json"):
         file.rename(Path(name).parent / file.name)
+
+
+def token_lookup(name):
+    Path(answering.lookup(graphs.normal(20, 4), "batch, sequence, 4")).rename(name)
 
 
 def detector_with_nms(name):
@@ -133,7 +136,7 @@ MAKERS = {
     "sst2.onnx": exported(CLASSIFIER),
     "model.engine": built,
     "minilm.onnx": text_encoder,
-    "bert.onnx": lambda name: answering.lookup(graphs.normal(20, 4), "batch, sequence, 4").rename(name),
+    "bert.onnx": token_lookup,
     "onnx/model.onnx": token_vectors,
     "detector.onnx": detector_with_nms,
     "decoder_merged.onnx": merged_decoder,

@@ -18,7 +18,9 @@ def token_limit(model: LoadedModel, settings: TextSettings, asked: int | None) -
     """
     most, how_to_raise = _most_that_runs(model)
     if asked is not None and asked > most:
-        raise InputError(f"--seq-len is {asked}, and the model takes {most} tokens.", how_to_raise)
+        raise InputError(
+            f"--seq-len is {asked}, and the model takes {most} tokens.", f"Give {most} or less. {how_to_raise}"
+        )
     stated = read_settings(model.processor.file("tokenizer_config.json")).get("model_max_length") or _NO_LIMIT
     wanted = asked or settings.max_tokens or stated
     if min(wanted, most) >= _NO_LIMIT:
