@@ -7,7 +7,8 @@ from modelgym_cli.settings.export import ExportSettings
 
 def test_the_settings_and_their_defaults_are_those_of_the_exporter():
     parameters = inspect.signature(OnnxExporter.from_huggingface).parameters
-    defaults = {name: each.default for name, each in parameters.items() if name not in ("model_id", "output_path")}
+    not_settings = ("model_id", "output_path", "skip_unchanged")
+    defaults = {name: each.default for name, each in parameters.items() if name not in not_settings}
     assert asdict(ExportSettings()) == defaults
 
 

@@ -177,7 +177,7 @@ def test_rtx_builds_it_by_default_and_a_manifest_replays_what_was_built(mgym):
         return operators(Recipe.from_manifest(manifest, manifest.profiles[0]).apply(Source.open("m.onnx")).model)
 
     transformer("m.onnx", 0, **PLAIN)
-    printed = " ".join(mgym("build", "m.onnx").stdout.split())
+    printed = " ".join(mgym("build", "m.onnx", "-v").stdout.split())
     assert "fitted-gelu x2" in printed
     assert "fitted-gelu is within 2.6e-05" in printed
     assert replayed()["Gelu"] == 0
@@ -187,7 +187,7 @@ def test_rtx_builds_it_by_default_and_a_manifest_replays_what_was_built(mgym):
     Path("m.engine.json").write_text(json.dumps(older))
     assert replayed()["Gelu"] == 2
 
-    assert "fitted-gelu" not in mgym("build", "m.onnx", "--no-fitted-gelu", "--skip-unchanged").stdout
+    assert "fitted-gelu" not in mgym("build", "m.onnx", "--no-fitted-gelu", "--skip-unchanged", "-v").stdout
     assert replayed()["Gelu"] == 2
 
 

@@ -125,7 +125,7 @@ def test_a_dla_build_says_which_layers_fell_back(mgym, monkeypatch):
     monkeypatch.setattr(machine, "during_build", lambda: machine.logger.log(tensorrt.ILogger.WARNING, moved))
     outcome = mgym("build", "d.onnx", *flags)
     assert "so the GPU does: node_b, node_y." in outcome.stderr
-    assert "On the GPU node_b, node_y" in " ".join(outcome.stdout.split())
+    assert "On the GPU: node_b, node_y" in " ".join(outcome.stdout.split())
     assert json.loads(Path("d.engine.json").read_text())["settings"]["gpu_fallback_layers"] == ["node_b", "node_y"]
     assert "gpu_fallback_layers" not in mgym("build", "d.onnx", "--json").json["settings"]
 
