@@ -14,6 +14,7 @@ from modelgym_cli.cli.groups import with_groups
 from modelgym_cli.cli.parsing import Command, hide_switch_types
 from modelgym_cli.cli.supervisor import supervised
 from modelgym_cli.cli.terminal import Terminal
+from modelgym_cli.cli.usage_hints import usage_hint
 from modelgym_cli.errors import InputError, MgymError
 from modelgym_cli.jobs.failures import explain_failure
 from modelgym_cli.version import __version__
@@ -76,8 +77,7 @@ def _as_mgym_error(error: Exception) -> MgymError:
     if isinstance(error, MgymError):
         return error
     if isinstance(error, _UsageError):
-        command = error.ctx.command_path if error.ctx else "mgym"
-        return InputError(error.format_message(), f"See: {command} --help")
+        return InputError(error.format_message(), usage_hint(error))
     return explain_failure(error, "Run again with -v for the traceback.")
 
 

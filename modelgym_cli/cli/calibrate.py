@@ -59,15 +59,19 @@ def calibrate(
             cut_at=edits.cut_at,
             freeze=edits.freeze,
         )
-    terminal.show(result, _render)
+    build = ["build", model, "--int8", "--calib-table", result.output, *shapes.to_flags(), *edits.to_flags()]
+    terminal.show(result, lambda written: _render(written, views.command(*build), terminal.verbose))
 
 
-def _render(result: "CalibrationResult") -> Iterator[RenderableType]:
+def _render(result: "CalibrationResult", next_command: str, verbose: bool) -> Iterator[RenderableType]:
     tensors = views.counted(len(result.table.scales), "tensor")
     samples = views.counted(result.samples, "sample")
     yield views.headline("Wrote", f"{result.output} ({tensors}, {samples}, {result.method})")
     if result.left_out:
-        rows = [(name, f"{error:.1e}") for name, error in result.left_out.items()]
-        yield "These are sensitive to 8 bits, so their scale is 0 and they stay in float:"
-        yield ""
-        yield views.table(("Tensor", "Output error"), rows)
+        sensitive = views.counted(len(result.left_out), "tensor")
+        left = f"Left in float, with a scale of 0: {sensitive} that 8 bits would hurt."
+        yield left if verbose else f"{left} -v says which."
+        if verbose:
+            rows = [(name, f"{error:.1e}") for name, error in result.left_out.items()]
+            yield from ("", views.table(("Tensor", "Output error"), rows), "")
+    yield f"Next: {next_command}"

@@ -78,7 +78,8 @@ def package(
 def _render(result: "PackageResult") -> Iterator[RenderableType]:
     outcome = "Packaged" if result.is_new else "Already there:"
     yield views.headline(outcome, f"{result.folder}, version {result.version}")
-    yield views.lines([f"Clients send {listing(result.inputs)}, and get {listing(result.outputs)}."])
+    sent = listing(f"{name} (optional)" if name in result.optional_inputs else name for name in result.inputs)
+    yield views.lines([f"Clients send {sent}, and get {listing(result.outputs)}."])
     if not result.config_written:
         yield "config.pbtxt is left as it was."
     elif result.max_batch_size:

@@ -2,6 +2,8 @@
 
 import json
 import logging
+import re
+import shlex
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -11,12 +13,20 @@ from typing import Any
 from huggingface_hub import errors as hub_errors
 
 from modelgym_cli.data.hub_files import UncachedFileError, hub_file
-from modelgym_cli.errors import InputError, MgymError, MissingDependencyError, UnavailableError, first_line
+from modelgym_cli.errors import (
+    InputError,
+    MgymError,
+    MissingDependencyError,
+    UnavailableError,
+    first_line,
+    install_command,
+)
 
 _log = logging.getLogger(__name__)
 
 # The HTTP statuses with which the Hub answers for a private model or a missing one.
 _NOT_FOUND = (401, 403, 404)
+_HUB_PAGE = re.compile(r"(?:https?://)?(?:www\.)?(?:huggingface|hf)\.co/([\w.-]+(?:/[\w.-]+)?)")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,7 +42,9 @@ class Checkpoint:
     def __post_init__(self) -> None:
         path = Path(self.name)
         if path.is_file():
-            raise InputError(f"{path} is a file.", "Give a Hub id, or the folder that holds config.json.")
+            raise InputError(f"{path} is a file.", _hint_for_file(path))
+        if page := _HUB_PAGE.match(self.name):
+            raise InputError(f"{self.name} is a web address.", f"Give the model's Hub id: {page[1]}")
         if path.is_dir() and not (path / "config.json").is_file():
             raise InputError(f"The folder {path} has no config.json.", "Give a folder made by save_pretrained.")
         cannot_be_hub_id = self.name.startswith((".", "/", "~")) or self.name.count("/") > 1
@@ -103,9 +115,10 @@ class Checkpoint:
         is_refused = any(_http_status(cause) in _NOT_FOUND for cause in causes)
         if is_refused or caused_by(hub_errors.RepositoryNotFoundError, hub_errors.HFValidationError):
             at_revision = f" at revision '{self.revision}'" if self.revision else ""
+            owner = "" if "/" in self.name else ", and put the owner first, as in OWNER/NAME"
             return InputError(
                 f"'{self.name}'{at_revision} is neither a local folder nor a model that the Hub will give out.",
-                "Check the spelling. For a private model, run: hf auth login",
+                f"Check the spelling{owner}. For a private model, run: hf auth login",
             )
         if caused_by(hub_errors.LocalEntryNotFoundError, hub_errors.OfflineModeIsEnabled):
             return UnavailableError(
@@ -118,10 +131,27 @@ class Checkpoint:
         if "trust_remote_code" in str(error) and not self.trust_remote_code:
             return InputError(f"{self.name} comes with code of its own.", "Read it, then add --trust-remote-code.")
         if isinstance(error, ImportError):
-            return MissingDependencyError(
-                f"{self.name} needs a library that is missing: {first_line(error)}", "Install it with pip."
-            )
+            return _missing_library_error(self.name, error)
         return InputError(f"Cannot load {self.name}: {first_line(error)}", "Check its files, and --task.")
+
+
+def _missing_library_error(model: str, error: ImportError) -> MgymError:
+    # transformers' own advice follows the first sentence, and is cut off with the line.
+    cause = first_line(error).partition(". ")[0].removesuffix(".")
+    is_extra = re.search(r"\b(timm|torchvision)\b", cause, re.IGNORECASE)
+    hint = f"Install the 'timm' extra: {install_command('timm')}" if is_extra else "Install it with pip."
+    return MissingDependencyError(f"{model} needs a library that is missing: {cause}.", hint)
+
+
+def _hint_for_file(path: Path) -> str:
+    if path.suffix.lower() == ".onnx":
+        return f"An ONNX file needs no export: mgym build {shlex.quote(str(path))}"
+    if (path.parent / "config.json").is_file():
+        return f"Give its folder: {shlex.quote(str(path.parent))}"
+    return (
+        "Give a Hub id, or a folder that holds config.json. For a PyTorch checkpoint, write a function that loads it "
+        "and returns (module, example), and give that as file.py:function."
+    )
 
 
 def _causes(error: BaseException) -> list[BaseException]:

@@ -227,7 +227,8 @@ class _Pipeline:
         if not reuses_measurements and not settings.has_ranges:
             raise InputError(
                 f"--precision {settings.precision} needs to know the activations' ranges.",
-                "Add --calib-table FILE or --calib-data SAMPLES. Or --weights-only, which needs neither.",
+                "Add --calib-data SAMPLES, or --calib-table with a cache from TensorRT or mgym calibrate. "
+                "Or --weights-only, which needs neither.",
             )
         if file_is_16_bit:
             # Calibration and the conversion below both start from fp32.

@@ -29,6 +29,17 @@ def test_remote_code_runs_only_when_trusted(mgym):
     assert not Path("ran").exists()
 
 
+def test_a_model_that_needs_timm_names_the_extra(mgym, monkeypatch):
+    def refuse(*_, **__):
+        raise ImportError("\nTimmBackbone requires the timm library. You can install it with pip:\n`pip install timm`.")
+
+    transformers.BertConfig().save_pretrained("folder")
+    monkeypatch.setattr(transformers.AutoConfig, "from_pretrained", refuse)
+    error = mgym("export", "folder", "--json", code=3).json["error"]
+    assert error["message"].endswith("requires the timm library.")
+    assert "[timm]" in error["hint"]
+
+
 @pytest.mark.hub
 def test_an_unknown_hub_model(mgym):
     assert "Check the spelling" in mgym("export", "sentence-transformers/all-MiniLM-L6-v0", code=2).stderr

@@ -14,7 +14,7 @@ from modelgym_cli.api.bench.report import write_bench_report
 from modelgym_cli.api.bench.results import BenchResult, Timing
 from modelgym_cli.api.bench.workload import Workload, make_workload
 from modelgym_cli.api.doctor import diagnose
-from modelgym_cli.errors import InputError, ToolError, listing
+from modelgym_cli.errors import InputError, ToolError, UnavailableError, listing
 from modelgym_cli.files.inputs import StrPath
 from modelgym_cli.files.outputs import check_outputs
 from modelgym_cli.formats.manifest import manifest_path
@@ -123,7 +123,11 @@ def _check_files(read: Sequence[Path], engines: Sequence[Path], outputs: Iterabl
     check_outputs([Path(output) for output in outputs if output], inputs)
     for engine in engines:
         check_is_plan(engine)
-        describe_gpu(device)
+        try:
+            describe_gpu(device)
+        except UnavailableError as error:
+            hint = f"{error.hint} To time only the ONNX file here, give --backends onnx and no engine."
+            raise type(error)(error.message, hint) from error
 
 
 def _backends(

@@ -12,7 +12,7 @@ from modelgym_cli.api.evaluate.models import Answering, open_candidate, referenc
 from modelgym_cli.api.evaluate.report import write_eval_junit, write_eval_report
 from modelgym_cli.api.evaluate.results import EvalResult
 from modelgym_cli.api.verify.request import VerifyRequest
-from modelgym_cli.api.verify.run import engine_beside
+from modelgym_cli.api.verify.run import default_engine
 from modelgym_cli.data.frozen import check_frozen_arrays
 from modelgym_cli.data.labelled.reading import read_labelled
 from modelgym_cli.data.processor import PROCESSOR_FILES
@@ -93,8 +93,8 @@ def evaluate(
         check_outputs(reports, [*_files_read(Path(model), candidate, metric, data_options), *data_files(data)])
     title = f"{model} on {data}"
     try:
-        if candidate is None and not no_engine:
-            candidate = engine_beside(Path(model))
+        if candidate is None:
+            candidate = default_engine(Path(model), no_engine=no_engine, has_precision=bool(precision))
         request = VerifyRequest(
             model=Path(model),
             engine=candidate,

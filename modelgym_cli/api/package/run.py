@@ -45,6 +45,8 @@ class PackageResult:
     """The names of the tensors that clients send."""
     outputs: tuple[str, ...] = ()
     """The names of those that they get."""
+    optional_inputs: tuple[str, ...] = ()
+    """The inputs that a client may leave out."""
 
     def to_json(self) -> dict[str, Any]:
         """Return what `--json` prints."""
@@ -118,6 +120,7 @@ def package(
         backend_config=model.backend_config,
         inputs=tuple(spec.name for spec in model.config.inputs),
         outputs=tuple(spec.name for spec in model.config.outputs),
+        optional_inputs=tuple(model.config.optional_inputs),
     )
 
 

@@ -1,5 +1,6 @@
 """`verify`, the public function: it reads its arguments, runs the check and writes the reports."""
 
+import logging
 import math
 import os
 from collections.abc import Sequence
@@ -12,9 +13,10 @@ from modelgym_cli.api.verify.report import write_verify_report
 from modelgym_cli.api.verify.request import VerifyRequest
 from modelgym_cli.api.verify.results import VerifyResult
 from modelgym_cli.errors import InputError, MgymError
-from modelgym_cli.files.inputs import StrPath, read_head
+from modelgym_cli.files.inputs import StrPath
 from modelgym_cli.files.outputs import check_outputs
 from modelgym_cli.formats.manifest import manifest_path
+from modelgym_cli.graph.io.skeleton import read_model_head
 from modelgym_cli.metrics.tensor_error import Tolerance
 from modelgym_cli.settings.budget import Budget
 from modelgym_cli.settings.data import DataOptions, DataSource, data_files
@@ -22,6 +24,8 @@ from modelgym_cli.settings.engine import EngineOptions
 from modelgym_cli.settings.precision import Precision, PrecisionSettings
 from modelgym_cli.settings.shapes import ShapeSettings
 from modelgym_cli.tensors.runner import Runner
+
+_log = logging.getLogger(__name__)
 
 
 def verify(
@@ -92,8 +96,8 @@ def verify(
     title = " against ".join(map(str, [*engine_files, model]))
 
     try:
-        if under_test is None and not no_engine:
-            under_test = engine_beside(Path(model))
+        if under_test is None:
+            under_test = default_engine(Path(model), no_engine=no_engine, has_precision=bool(precision))
         request = VerifyRequest(
             model=Path(model),
             engine=under_test,
@@ -149,14 +153,19 @@ def _tolerance(atol: float | None, rtol: float | None) -> Tolerance | None:
     return tolerance
 
 
-def engine_beside(model: Path) -> Path:
-    """Return the engine that a build of this model writes by default, which must exist."""
+def default_engine(model: Path, *, no_engine: bool, has_precision: bool) -> Path | None:
+    """Return the engine that a build of this model writes by default, which must exist. `no_engine` gives None."""
     # A missing model is the better thing to report.
-    read_head(model, "model")
+    read_model_head(model)
     engine = model.with_suffix(".engine")
+    if no_engine:
+        # A pass in fp16 must not be taken for a pass of the INT8 engine that lies beside the model.
+        if engine.exists() and not has_precision:
+            _log.warning("This checks the graph of a new build. To check that of %s, name it too.", engine)
+        return None
     if not engine.exists():
         raise InputError(
             f"No engine was given, and there is no {engine}.",
-            "Name the engine after the model, or add --no-engine to check only the rewritten graph.",
+            "Give the engine as the second argument, or add --no-engine to check only the rewritten graph.",
         )
     return engine

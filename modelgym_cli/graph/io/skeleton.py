@@ -3,9 +3,12 @@
 import functools
 import importlib.util
 import os
+import re
 import runpy
+import shlex
 import weakref
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from types import SimpleNamespace
@@ -13,7 +16,7 @@ from typing import Any
 
 from google.protobuf.message import DecodeError
 
-from modelgym_cli.errors import InputError, first_line
+from modelgym_cli.errors import InputError, first_line, listing
 from modelgym_cli.files.inputs import is_plan, read_head, refuse_wrong_file_type
 from modelgym_cli.graph.io import wire
 from modelgym_cli.graph.io.messages import is_a, tensors_and_holders
@@ -21,6 +24,7 @@ from modelgym_cli.graph.io.messages import is_a, tensors_and_holders
 # Real models nest three or four deep. Protobuf's parser gives up at 32.
 DEEPEST_NESTING = 16
 _GET_IT_AGAIN = "Copy, download or export the model again."
+_HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+")
 
 
 class OpenFile:
@@ -70,10 +74,13 @@ def not_a_model(path: Path, error: BaseException) -> InputError:
 
 def read_skeleton(path: Path, model_class: Any) -> Skeleton:
     """Read an ONNX file into a `model_class`, which is the ModelProto of `onnx` or of `bare_schema`."""
-    head = read_head(path, "model")
+    head = read_model_head(path)
     refuse_wrong_file_type(path, head, "an ONNX model")
     if is_plan(path):
-        raise InputError(f"{path} is a TensorRT engine, not an ONNX model.", "Give the ONNX file here.")
+        raise InputError(
+            f"{path} is a TensorRT engine, not an ONNX model.",
+            "Give the ONNX file that it was built from. Where a command takes both, the engine comes second.",
+        )
     source = OpenFile(path)
     try:
         with os.fdopen(source.descriptor, "rb", closefd=False) as file:
@@ -86,6 +93,25 @@ def read_skeleton(path: Path, model_class: Any) -> Skeleton:
             raise InputError(f"{path} is cut short at {source.size:,} bytes: {error}.", _GET_IT_AGAIN) from None
         raise not_a_model(path, error) from error
     return Skeleton(proto=proto, file=source, spans=spans, weights_files=_open_weights_files(path, proto))
+
+
+def read_model_head(path: Path) -> bytes:
+    """Return the first bytes of what should be an ONNX file."""
+    # A path that cannot be examined is left for read_head to explain.
+    with suppress(OSError):
+        _refuse_unexported(path)
+    return read_head(path, "model")
+
+
+def _refuse_unexported(path: Path) -> None:
+    """Raise InputError if the path is a Hugging Face model's folder, or can only be its Hub id."""
+    export = f"mgym export {shlex.quote(str(path))}"
+    if (path / "config.json").is_file():
+        if found := sorted([*path.glob("*.onnx"), *path.glob("onnx/*.onnx")]):
+            raise InputError(f"The model {path} is a folder.", f"Name the ONNX file in it: {listing(found)}")
+        raise InputError(f"The model {path} is a folder with no ONNX file.", f"Make one first: {export}")
+    if _HUB_ID.fullmatch(str(path)) and path.suffix.lower() != ".onnx" and not path.parent.exists():
+        raise InputError(f"The model {path} does not exist.", f"If it is a Hub id, make an ONNX file first: {export}")
 
 
 def graphs_in(graph: Any, depth: int = 0) -> Iterator[Any]:

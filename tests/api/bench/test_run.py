@@ -43,7 +43,7 @@ def test_a_fixed_batch_is_timed_as_it_is(mgym):
 
 def test_an_engine_that_cannot_run_is_not_left_out_in_silence(mgym, no_gpu):
     mgym("build", graphs.mlp("m.onnx"))
-    mgym("bench", "m.onnx", "--out", "r.json", code=3)
+    assert "--backends onnx" in mgym("bench", "m.onnx", "--out", "r.json", code=3).stderr
     assert not Path("r.json").exists()
 
 

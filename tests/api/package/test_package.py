@@ -194,6 +194,7 @@ def test_a_raw_version_holds_all_that_it_needs(mgym, read_config):
     assert mgym(*raw).json["outputs"] == ["embedding"]
     assert [(each.name, each.optional) for each in read_config("m").input] == [("text", False), ("text_pair", True)]
     assert mgym(*raw).json["is_new"] is False
+    assert "Clients send text, text_pair (optional), and get embedding." in mgym(*raw[:-1]).stdout
     assert mgym(*raw, "--normalize").json["version"] == 2
     assert read_pipeline_settings(Path("repo/m/2/pipeline.json")).normalize
     assert Path("repo/m/1/model.py").read_bytes() == Path("repo/m/2/model.py").read_bytes()
