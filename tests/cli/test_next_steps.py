@@ -20,6 +20,7 @@ HINTS = {
     "export checkpoint/model.safetensors": "Give its folder: checkpoint",
     "export best.pt": "file.py:function",
     "run m.onnx reviews.txt": "Add --data PATH.",
+    "inspect m.engine.json": "Name the engine, m.engine,",
     "package m.engine": "Add --triton DIR.",
     "build --onnx=m.onnx": "MODEL.onnx, with no flag",
     "build m.onnx --saveEngine=m.engine": "give -o FILE.",
@@ -34,6 +35,8 @@ def test_the_hint_names_the_step_that_was_meant(mgym, line):
     Path("download/onnx").mkdir(parents=True)
     for name in ("checkpoint/config.json", "checkpoint/model.safetensors", "download/config.json", "best.pt"):
         Path(name).write_text("{}")
+    Path("m.engine").write_bytes(b"ftrt")
+    Path("m.engine.json").write_text("{}")
     graphs.mlp("download/onnx/model.onnx")
     assert HINTS[line] in mgym(*line.split(), "--json", code=2).json["error"]["hint"]
 

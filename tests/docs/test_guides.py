@@ -12,7 +12,7 @@ from PIL import Image
 
 from tests.docs import supplies
 from tests.docs.pages import PAGES, blocks
-from tests.docs.runner import Reader, run_mgym
+from tests.docs.runner import Reader, run_bash, run_mgym
 from tests.support import ROOT, answering
 
 GUIDES = [page for page in PAGES if page == "docs/getting-started.md" or page.startswith("docs/guides/")]
@@ -91,3 +91,17 @@ def test_a_guide_works_with_trained_models_and_shows_their_output(page):
         if block.language == "text":
             missing = [line for line in outline(block.text) if line not in outline(printed[before.place])]
             assert missing == [], block.place
+
+
+@pytest.mark.slow
+def test_the_release_script_publishes_a_whole_engine_with_and_without_a_baseline():
+    page = ROOT / "docs/guides/release-gate.md"
+    (project,) = (block for block in blocks(page) if block.file)
+    (script,) = (block for block in blocks(page) if block.not_run)
+    Path(project.file).write_text(project.text)
+    supplies.supply("sst2.onnx")
+    supplies.supply("dev.csv")
+    for _ in range(2):
+        shutil.rmtree("release", ignore_errors=True)
+        run_bash("STATE=state\n" + script.text.replace("mgym make", "mgym make --no-engine"), script.place)
+        assert list(Path("release").glob("model.engine.processor-*/tokenizer.json"))

@@ -39,6 +39,8 @@ def inspect_file(
     path = Path(path)
     head = read_head(path, "file")
     is_engine = is_plan(path)
+    if path.suffix == ".json" and is_plan(engine := path.with_suffix("")):
+        raise InputError(f"{path} is an engine's manifest.", f"Name the engine, {engine}, to see what both hold.")
     if not is_engine and looks_like_table(head):
         from modelgym_cli.api.inspect.tables import inspect_table
 
