@@ -3,6 +3,7 @@
 import errno
 import fcntl
 import glob
+import logging
 import os
 import secrets
 import shutil
@@ -15,6 +16,8 @@ from pathlib import Path
 from typing import BinaryIO
 
 from modelgym_cli.errors import InputError, MgymError, UnavailableError
+
+_log = logging.getLogger(__name__)
 
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _NO_LOCK_SUPPORT = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP)
@@ -168,20 +171,26 @@ def _open_descriptor(path: Path) -> Iterator[int]:
 
 
 @contextmanager
-def folder_lock(folder: Path, if_taken: str | None = None) -> Iterator[None]:
+def folder_lock(folder: Path, if_taken: str | None = None, *, if_waiting: str | None = None) -> Iterator[None]:
     """Let one process at a time work in a folder. Another waits, or is refused with the message `if_taken`.
 
+    One that has to wait logs the message `if_waiting` first.
     The lock is on a hidden file and not on the folder, which `flock FOLDER mgym ...` would be holding.
     """
     import filelock  # Slow to import, and commands that only read have no use for it.
 
     lock_file = folder / _LOCK_FILE
-    lock = filelock.FileLock(lock_file, blocking=not if_taken, poll_interval=0.01, fallback_to_soft=False)
+    lock = filelock.FileLock(lock_file, poll_interval=0.01, fallback_to_soft=False)
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        lock.acquire()
-    except filelock.Timeout:
-        raise InputError(str(if_taken), "Wait for it, or write elsewhere.") from None
+        try:
+            lock.acquire(blocking=False)
+        except filelock.Timeout:
+            if if_taken:
+                raise InputError(if_taken, "Wait for it, or write elsewhere.") from None
+            if if_waiting:
+                _log.info("%s", if_waiting)
+            lock.acquire()
     except OSError as error:
         # Some network file systems have no locks, and work goes on without.
         if error.errno not in _NO_LOCK_SUPPORT:

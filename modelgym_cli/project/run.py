@@ -87,7 +87,8 @@ def _make(request: MakeRequest, targets: Sequence[Target], commands: Mapping[str
         works = [Work(target=target, place=executor.place_named(target.gpu)) for target in targets]
         if not request.dry_run:
             # A second run waits here, and then finds the first one's work done.
-            stack.enter_context(folder_lock(folder))
+            waiting = f"Another mgym make is using {request.output}. Waiting for it to end."
+            stack.enter_context(folder_lock(folder, if_waiting=waiting))
         digests = Digests(folder / "digests")
         planner = Planner(folder, commands, digests, request.no_engine)
         run = _Run(request=request, executor=executor, planner=planner, digests=digests, baseline=baseline)

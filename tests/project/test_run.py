@@ -17,6 +17,7 @@ from modelgym_cli import OnnxExporter, make
 from modelgym_cli.api.identity import model_identity
 from modelgym_cli.cli.app import app
 from modelgym_cli.files.digests import Digests
+from modelgym_cli.files.outputs import folder_lock
 from modelgym_cli.formats.manifest import read_manifest
 from modelgym_cli.jobs.job import Outcome
 from modelgym_cli.jobs.runner import JobRunner
@@ -202,6 +203,16 @@ def test_steps_go_to_free_gpus_of_their_kind(project, monkeypatch, mgym):
 def test_two_runs_at_once_build_once(project):
     runs = [subprocess.Popen([*MAKE, "b"], stdout=subprocess.PIPE) for _ in range(2)]
     assert sorted(json.loads(run.communicate()[0])["targets"][0]["status"] for run in runs) == ["built", "unchanged"]
+
+
+def test_a_second_run_says_once_that_it_waits(project, in_process, mgym):
+    assert "Waiting" not in mgym("make", "b").stderr
+    with folder_lock(Path("out/.mgym-steps")):
+        second = subprocess.Popen([*MAKE[:-1], "b"], stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
+        assert "Another mgym make is using out. Waiting for it to end." in second.stderr.readline()
+        assert second.poll() is None
+    document, said_later = second.communicate()
+    assert json.loads(document)["passed"] and not said_later
 
 
 def test_a_run_with_nothing_to_do_loads_nothing_heavy(project, in_process):
