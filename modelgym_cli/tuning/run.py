@@ -11,6 +11,7 @@ from modelgym_cli.files.inputs import StrPath, sha256_of
 from modelgym_cli.files.outputs import check_outputs, folder_lock
 from modelgym_cli.formats.engine_processor import check_processor_place
 from modelgym_cli.formats.manifest import manifest_path
+from modelgym_cli.formats.verify_record import record_verdict
 from modelgym_cli.graph.source import Source
 from modelgym_cli.graph.speed.tanh_forms import may_have_gelu
 from modelgym_cli.rewriting.io import resolve_io
@@ -160,6 +161,9 @@ def tune(
         command = None
         if winner:
             command = workspace.publish(winner.spec, paths.onnx, paths.engine, processor)
+            if winner.is_verified:
+                # `package` asks for this record. The step left its own in the cache of the machine that ran it.
+                record_verdict(paths.engine, sha256_of([paths.engine]), None, passed=True)
             if not work_dir:
                 shutil.rmtree(paths.work_dir)
 

@@ -33,6 +33,8 @@ class Trial:
     spec: BuildSpec
     is_ragged: bool = False
     """Whether its check showed that `Engine.run_ragged` serves it."""
+    is_verified: bool = False
+    """Whether it has passed `verify`, which the time limit may prevent."""
 
     @property
     def is_pending(self) -> bool:
@@ -251,6 +253,8 @@ class Search:
             candidate.lose(CandidateStatus.FAILED, outcome.failure)
         elif not outcome.result["passed"]:
             candidate.lose(CandidateStatus.INACCURATE, f"it fails mgym verify: {_first_problem(outcome)}")
+        else:
+            trial.is_verified = True
 
     def _declare(self, winner: Trial) -> None:
         winner.candidate.status = CandidateStatus.WON

@@ -8,7 +8,9 @@ import pytest
 
 from modelgym_cli import tune
 from modelgym_cli.errors import InputError, UnavailableError
+from modelgym_cli.files.inputs import sha256_of
 from modelgym_cli.formats.manifest import read_manifest
+from modelgym_cli.formats.verify_record import last_verdict
 from tests.api.evaluate import models
 from tests.support import ROOT, graphs
 from tests.support.ray_cluster import running_cluster
@@ -56,6 +58,7 @@ def test_a_search_runs_on_the_nodes_of_its_gpu_type(tmp_path, monkeypatch, mgym)
     assert "int8" in [each["name"] for each in result["candidates"]] and result["source_score"] == 1
     assert all(each["resumed"] for each in again["candidates"]) and again["winner"] == result["winner"]
     assert read_manifest(Path("m.engine")).sdk["name"] == "tensorrt"
+    assert last_verdict(Path("m.engine"), sha256_of([Path("m.engine")]), None)
     assert all(json.loads(file.read_text())["passed"] for file in Path("work/jobs").glob("verify-*.result"))
     files = [file for file in Path().rglob("*") if file.is_file()]
     assert [file for file in files if os.fsencode(cluster.folder) in file.read_bytes()] == []
