@@ -10,11 +10,12 @@ import itertools
 import logging
 import os
 import pickle
+import shutil
 import traceback
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -27,6 +28,7 @@ from modelgym_cli.files.outputs import scratch_folder
 from modelgym_cli.jobs.failures import explain_failure
 from modelgym_cli.jobs.map_workers import Workers
 from modelgym_cli.jobs.parcels import Parcel, pack
+from modelgym_cli.jobs.pools import working_nodes
 from modelgym_cli.jobs.ray_noise import without_ray_data_log
 
 _log = logging.getLogger(__name__)
@@ -40,6 +42,7 @@ _ITEMS_AHEAD = 6
 # Ray Data would try for ever, even if the item itself is what crashes its worker.
 _MOST_TRIES = 4
 _NODE_LABEL = "ray.io/node-id"
+_SECONDS_TO_CLEAN_UP = 10
 
 
 class OrderedMap:
@@ -92,11 +95,12 @@ def ordered_map(workers: Workers, files: Mapping[Path, Path], start: Callable[[P
     """
     data = require("ray.data", "ray", "--ray")
     # The mailbox is not replaced if it dies, so it stays on the one node that the run cannot outlive anyway.
-    here = {"num_cpus": 0, "label_selector": {_NODE_LABEL: ray.get_runtime_context().get_node_id()}}
+    here = _on_node(ray.get_runtime_context().get_node_id())
     with ExitStack() as cleanup:
         cleanup.enter_context(without_ray_data_log())
         mailbox = ray.remote(_Mailbox).options(**here).remote()
         cleanup.callback(ray.kill, mailbox)
+        cleanup.callback(_remove_folders, mailbox)
         numbers = data.from_arrow(_row(number=0))
         _configure(numbers.context)
         results = numbers.map_batches(_numbers, fn_args=[mailbox], **here).map_batches(
@@ -126,6 +130,21 @@ def ordered_map(workers: Workers, files: Mapping[Path, Path], start: Callable[[P
             ) from error
 
 
+def _on_node(node: str) -> dict[str, Any]:
+    return {"num_cpus": 0, "label_selector": {_NODE_LABEL: node}}
+
+
+def _remove_folders(mailbox: Any) -> None:
+    """Delete each worker's copy of the files. Ray Data kills its workers, so they cannot do that themselves."""
+    # What this misses is deleted by the next step or run on that node.
+    with suppress(RayError):
+        folders = ray.get(mailbox.folders.remote(), timeout=_SECONDS_TO_CLEAN_UP)
+        alive = {node["NodeID"] for node in working_nodes(ray)}
+        remove = ray.remote(lambda folder: shutil.rmtree(folder, ignore_errors=True))
+        tasks = [remove.options(**_on_node(node)).remote(folder) for node, folder in folders if node in alive]
+        ray.wait(tasks, num_returns=len(tasks), timeout=_SECONDS_TO_CLEAN_UP)
+
+
 def _configure(context: Any) -> None:
     context.execution_options.preserve_order = True
     # Each row becomes a block, and so a task, as soon as it exists.
@@ -134,13 +153,20 @@ def _configure(context: Any) -> None:
 
 
 class _Mailbox:
-    """An actor that holds the items whose results the driver has yet to receive."""
+    """An actor that holds the items whose results the driver has yet to receive, and where the workers' files are."""
 
     def __init__(self) -> None:
         self._items: dict[int, Any] = {}
         self._tries: Counter[int] = Counter()
         self._removed = 0
         self._changed = asyncio.Condition()
+        self._folders: list[tuple[str, Path]] = []
+
+    async def add_folder(self, node: str, folder: Path) -> None:
+        self._folders.append((node, folder))
+
+    async def folders(self) -> list[tuple[str, Path]]:
+        return self._folders
 
     async def add(self, number: int, item: Any) -> None:
         async with self._changed:
@@ -187,11 +213,9 @@ class _Worker:
         self._cleanup = ExitStack()
         self._work = ThreadPoolExecutor(1).submit(self._start, files, start)
 
-    def __del__(self) -> None:
-        self._cleanup.close()
-
     def _start(self, files: Parcel, start: Callable[[Path], Work]) -> Work:
         folder = self._cleanup.enter_context(scratch_folder())
+        ray.get(self._mailbox.add_folder.remote(ray.get_runtime_context().get_node_id(), folder))
         files.unpack(folder.joinpath)
         return start(folder)
 

@@ -195,10 +195,7 @@ def test_ray_says_nothing_and_leaves_nothing(ray_cluster):
     local = subprocess.run([*command, "-q"], capture_output=True, check=True)
     spread = subprocess.run([*command, "-q", "--ray", ray_cluster.address], capture_output=True, check=True)
     assert (spread.stdout, spread.stderr) == (local.stdout, b"")
-    deadline = time.monotonic() + 30
-    while set(ray_cluster.folder.glob("*/tmp/**/m.onnx")) - earlier:
-        assert time.monotonic() < deadline
-        time.sleep(0.2)
+    assert set(ray_cluster.folder.glob("*/tmp/**/m.onnx")) <= earlier
 
 
 def peak_megabytes(command):
