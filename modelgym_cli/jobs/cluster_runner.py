@@ -133,6 +133,9 @@ class ClusterRunner(JobRunner):
                 arrived[-1].file.writelines(content)
             for each in arrived:
                 each.commit()
+                # A job that starts later must get the new content, as of a timing cache.
+                for stale in [files for files in self._sent if each.destination in files]:
+                    del self._sent[stale]
         with atomic_write(self.path_of(job, "result")) as file:
             file.write(delivery.record)
         return delivery.outcome

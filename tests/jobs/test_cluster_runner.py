@@ -26,20 +26,24 @@ def copy(source, output, fails=False):
     assert not fails, output
     return {}
 
+def append(file, word):
+    Path(file).write_text(Path(file).read_text() + word)
+    return {}
+
 def wait(number):
     start = time.time()
     time.sleep(6)
     return {"span": [start, time.time()]}
 
-serve({"copy": copy, "wait": wait})
+serve({"copy": copy, "append": append, "wait": wait})
 """
 
 
-def run(jobs, needs):
+def run(jobs, needs, at_once=None):
     from modelgym_cli.jobs.cluster_runner import ClusterRunner
 
     runner = ClusterRunner(folder=Path("jobs"), worker=(sys.executable, "-c", WORKER), timeout=120, needs=needs)
-    return runner.run("Testing", jobs, at_once=len(jobs))
+    return runner.run("Testing", jobs, at_once=at_once or len(jobs))
 
 
 def copy(source, output, **more):
@@ -76,6 +80,15 @@ def test_a_failed_job_brings_no_output_and_names_the_drivers_paths(ray_cluster):
         assert copy("new", "old", fails=True).failure.endswith(f"AssertionError: {Path('old').absolute()}")
         assert copy("missing", "old").failure.startswith("Cannot read")
     assert Path("old").read_text() == "old"
+
+
+def test_a_later_job_gets_what_an_earlier_one_added_to_a_shared_file(ray_cluster):
+    cache = Path("t [é].cache").absolute()
+    cache.write_text("a")
+    jobs = [Job(step="append", arguments={"file": str(cache), "word": word}) for word in "bc"]
+    with connected(ray_cluster.address):
+        run(jobs, lambda job: Needs(inputs={str(cache): [cache]}, outputs=[str(cache)]), at_once=1)
+    assert cache.read_text() == "abc"
 
 
 @pytest.fixture(scope="module")
