@@ -24,10 +24,17 @@ def digest_of(*facts: object) -> str:
 
 def files_under(path: Path) -> list[Path]:
     """Return a file itself, or all that a folder holds, through links. Hidden ones, such as .git, are left out."""
+    return _files_under(path, ())
+
+
+def _files_under(path: Path, above: tuple[Path, ...]) -> list[Path]:
     if not path.is_dir():
         return [path]
+    # A link back to a folder that is being listed would give its files over and over.
+    if (folder := path.resolve()) in above:
+        return []
     children = [child for child in sorted(path.iterdir()) if not child.name.startswith(".") and child.exists()]
-    return [file for child in children for file in files_under(child)]
+    return [file for child in children for file in _files_under(child, (*above, folder))]
 
 
 class Digests:
