@@ -177,6 +177,10 @@ class _Reader:
             tables["verify"] = tables.get("verify", {}) | limits
         if "bench" in tables:
             tables["bench"] = {"backends": ("trt",), **tables["bench"]}
+            times_torch = any("torch" in names.lower() for names in tables["bench"]["backends"])
+            if times_torch and (source := Path(entry["source"])).is_absolute() and source.is_dir():
+                # The path that the export recorded leads nowhere on a cluster's node, or once the project has moved.
+                tables["bench"].setdefault("torch_model", entry["source"])
         inherited = {key: entry[key] for key in _INHERITED if key in entry}
         return {name: inherited | table for name, table in tables.items()}
 

@@ -99,6 +99,20 @@ def test_keys_reach_the_steps_that_they_are_for(encoding):
     assert int8.steps["build"]["weights_only"]
 
 
+def test_a_checkpoints_folder_is_an_input_of_its_timing_in_pytorch():
+    Path("bert").mkdir()
+    text = """[defaults]
+        bench = { backends = "trt,torch" }
+        [models]
+        local = { source = "bert" }
+        given = { source = "bert", bench = { torch_model = "org/other" } }
+        engine = { source = "bert", bench = { backends = "trt" } }
+        hub = { source = "org/model" }
+    """
+    models = [target.steps["bench"].get("torch_model") for target in read(text)]
+    assert models == [str(Path("bert").absolute()), "org/other", None, None]
+
+
 def test_every_key_with_known_choices_refuses_a_wrong_value():
     accepted = set()
     for command, declared in commands().items():
