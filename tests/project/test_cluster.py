@@ -20,7 +20,9 @@ from tests.api.evaluate import models
 from tests.support import ROOT, graphs
 from tests.support.ray_cluster import parent_of, running_cluster
 
-WITHOUT_SDK = """import sys; sys.modules.update(tensorrt_rtx=None, cuda=None)
+# A test run that a shell has put in the background ignores Ctrl-C, and so would its children.
+WITHOUT_SDK = """import signal, sys; sys.modules.update(tensorrt_rtx=None, cuda=None)
+signal.signal(signal.SIGINT, signal.default_int_handler)
 from modelgym_cli.cli.app import main; main()"""
 HANGS_OR_CRASHES = """import os, time
 def hangs(): time.sleep(600)
