@@ -152,11 +152,13 @@ def test_nodes_that_mgym_made_are_traced_to_the_file_and_a_declined_repair_is_to
         ("false", "does not implement", "false"),
         ("IBuilder::build: Error Code 4: API Usage Error (a: too wide In f at /x.cpp:1)", "'a' (Abs)", "Error Code"),
         ("Could not find any implementation for node {ForeignNode[a...b]}.", "the graph", "'a'"),
+        ("Error Code 2: OutOfMemory (Requested size was 4378121664 bytes.)", "raise --workspace-gb", "Free some"),
+        ("Error Code 2: OutOfMemory (Requested size was 1048576 bytes.)", "Free some", "raise --workspace-gb"),
     ],
 )
 def test_tensorrt_s_words_are_read_rightly(logged, wanted, unwanted):
     log = Transcript(logger=None, errors=["Cuda Runtime (CUDA driver version is insufficient)", logged])
-    message = str(build_failure(load_sdk("rtx"), log, {"a": "Abs", "b": "Neg"}, has_gpu=False))
+    message = str(build_failure(load_sdk("rtx"), log, {"a": "Abs", "b": "Neg"}, has_gpu=False, workspace_bytes=2**32))
     assert wanted in message
     assert not any(word in message for word in (unwanted, "CUDA", "--precision none"))
 

@@ -223,7 +223,8 @@ class Compiler:
             plan = self._builder.build_serialized_network(network, self._config)
         check_warnings(self._log)
         if plan is None:
-            raise build_failure(self.sdk, self._log, operators, has_gpu=self.gpu is not None)
+            workspace = self._settings.workspace_bytes
+            raise build_failure(self.sdk, self._log, operators, has_gpu=self.gpu is not None, workspace_bytes=workspace)
         if self._timing_cache:
             self._timing_cache.save()
         return memoryview(plan)

@@ -28,7 +28,9 @@ _CPP_CONTEXT = re.compile(
     re.VERBOSE,
 )
 _ERROR_CODE = re.compile(r"^.*?Error Code \d+: [\w ]+ \((.*)\)$")
-_NARROW_THE_RANGE = "Narrow the range with --seq-len, --max-batch or --dim to shapes that the model takes."
+_REQUESTED_BYTES = re.compile(r"OutOfMemory \(Requested size was (\d+) bytes")
+_SIZE_FLAGS = "--seq-len, --max-batch or --dim"
+_NARROW_THE_RANGE = f"Narrow the range with {_SIZE_FLAGS} to shapes that the model takes."
 _REWRITE_THE_STEP = "Write that step another way in the model, and export it again."
 _LONGEST_QUOTE = 400
 
@@ -72,7 +74,7 @@ _KNOWN_FAILURES = (
     _KnownFailure(
         pattern=r"out ?of ?memory|bad_alloc",
         cause="Memory ran out.",
-        hint="Free some, or lower --max-batch, --seq-len or --workspace-gb.",
+        hint=f"Free some, or lower --workspace-gb, or the largest shape with {_SIZE_FLAGS}.",
         is_of_the_graph=False,
         error_type=UnavailableError,
     ),
@@ -159,7 +161,9 @@ def parse_failure(sdk: Sdk, parser: Any, log: Transcript, *, has_gpu: bool) -> M
     return _explained(f"{sdk} cannot take", nodes, _first_reason(errors[0].desc().splitlines(), has_gpu), known)
 
 
-def build_failure(sdk: Sdk, log: Transcript, operators: Mapping[str, str], *, has_gpu: bool) -> MgymError:
+def build_failure(
+    sdk: Sdk, log: Transcript, operators: Mapping[str, str], *, has_gpu: bool, workspace_bytes: int
+) -> MgymError:
     """Return the error for a build that gave no plan. `operators` gives each node's operator by the node's name."""
     lead = f"{sdk} cannot build"
     if unbuildable := {name: op for name, op in operators.items() if op in sdk.unbuildable_operators}:
@@ -168,7 +172,21 @@ def build_failure(sdk: Sdk, log: Transcript, operators: Mapping[str, str], *, ha
     words = set(_NAME_SEPARATOR.split(_FUSED_REGION.sub("", detail)))
     # An unnamed node is called after its operator, and that word need not mean this node.
     mentioned = {name: op for name, op in operators.items() if name in words and name != op}
-    return _explained(lead, mentioned, detail)
+    return _explained(lead, mentioned, detail, _beyond_workspace(detail, workspace_bytes))
+
+
+def _beyond_workspace(detail: str, workspace_bytes: int) -> _KnownFailure | None:
+    """Recognise a request for more than the workspace, which TensorRT-RTX reports as if the machine had no more."""
+    requested = _REQUESTED_BYTES.search(detail)
+    if not requested or int(requested[1]) <= workspace_bytes:
+        return None
+    return _KnownFailure(
+        pattern="",
+        cause=f"It needs more memory than the workspace of {workspace_bytes / 2**30:.3g} GiB.",
+        hint=f"Lower the largest shape with {_SIZE_FLAGS}, or raise --workspace-gb.",
+        is_of_the_graph=False,
+        error_type=UnavailableError,
+    )
 
 
 def shape_input_failure(sdk: Sdk, inputs: list[str]) -> MgymError:
