@@ -84,6 +84,17 @@ def test_answers(run_script, monkeypatch, capsys):
     assert re.search(r"^\| mgym, ONNX Runtime .* 1\.00000 \|$", printed, re.MULTILINE)
 
 
+def test_cranfields_queries_go_by_position_and_no_judged_abstract_calibrates():
+    Path("cran.all.1400.xml").write_text("<text>lift</text><text>drag\n at speed</text><text>heat</text>")
+    Path("cran.qry.xml").write_text("<num>1</num><title>why lift</title><num>4</num><title>why heat</title>")
+    Path("cranqrel.trec.txt").write_text("2 0 3 1\n76 0 1 1\n")
+    importlib.import_module("samples").write_cranfield(Path(), Path("out"))
+    assert Path("out/cranfield/queries.jsonl").read_text() == '{"_id": "2", "text": "why heat"}\n'
+    assert Path("out/cranfield/corpus.jsonl").read_text() == '{"_id": "3", "text": "heat"}\n'
+    assert Path("out/cranfield/qrels/test.tsv").read_text().splitlines()[1:] == ["2\t3\t1"]
+    assert Path("out/other-abstracts-64.txt").read_text() == "lift\ndrag at speed\n"
+
+
 def test_scale_inspect(run_script):
     assert row_names(run_script("scale.py", "inspect", graphs.mlp("mlp.onnx"), "--runs", 1)) == ["mgym", "Polygraphy"]
 
