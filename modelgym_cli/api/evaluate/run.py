@@ -150,6 +150,8 @@ def _compare(request: VerifyRequest, data: Path, gate: Gate, task: str | None, o
             cleanup.enter_context(answering.pipeline(runner, candidate.profile, max_tokens))
             for runner in (reference, candidate.runner)
         )
+        # Both get the same texts, and the candidate's warning says how to keep more.
+        source_model.warns_of_truncation = max_tokens is None
         chosen = at_most(labelled, request.samples, request.seed)
         scorer = scorer_for(answering, source_model, chosen, asked, request.seed)
         metric = asked.of(scorer, answering.task)

@@ -46,6 +46,7 @@ class Pipeline:
         inputs: The name, type and shape of each of the model's inputs.
         labels: The names of the model's classes, by number, or None.
         truncated: How many samples were too long and were cut, since the pipeline was opened.
+        warns_of_truncation: Whether a call that cuts samples logs a warning, as it does unless you set this.
     """
 
     def __init__(
@@ -98,6 +99,7 @@ class Pipeline:
         self._feeders: dict[Kind, Feeder] = {}
         self._is_closed = False
         self.truncated = 0
+        self.warns_of_truncation = True
         with ExitStack() as cleanup:
             self._model = loaded = load_model(
                 Path(model) if isinstance(model, str | os.PathLike) else model,
@@ -225,7 +227,7 @@ class Pipeline:
     def _results(self, samples: Iterable[Any], feeder: Feeder) -> Generator[Results, None, None]:
         prepared = overlapped(feeder.prepare, windows_of(samples, feeder.window_size), feeder.workers)
         with closing(prepared), closing(overlapped(partial(self.run_window, feeder), prepared)) as finished:
-            for results in with_warnings(finished, feeder.truncation_note):
+            for results in with_warnings(finished, feeder.truncation_note if self.warns_of_truncation else None):
                 self.truncated += results.truncated
                 yield results
 

@@ -9,6 +9,7 @@ from modelgym_cli.errors import InputError
 # transformers writes 1e30 for a tokenizer with no limit.
 _NO_LIMIT = 10**9
 _WHEN_UNSTATED = 512
+_AS_THE_LIBRARY = "The model's own library cuts there too."
 
 
 def token_limit(model: LoadedModel, settings: TextSettings, asked: int | None) -> tuple[int, str]:
@@ -25,11 +26,14 @@ def token_limit(model: LoadedModel, settings: TextSettings, asked: int | None) -
     wanted = asked or settings.max_tokens or stated
     if min(wanted, most) >= _NO_LIMIT:
         return _WHEN_UNSTATED, "The model states no limit. A larger --seq-len keeps more."
+    # A longer engine would still be given texts of the library's length.
+    if most >= wanted == settings.max_tokens:
+        return int(wanted), _AS_THE_LIBRARY
     if most <= wanted:
         return most, how_to_raise if most < stated or most < wanted else "The model takes no more."
     if asked:
         return asked, "A larger --seq-len keeps more."
-    return int(wanted), "The model's own library cuts there too."
+    return int(wanted), _AS_THE_LIBRARY
 
 
 def _most_that_runs(model: LoadedModel) -> tuple[int, str]:

@@ -22,15 +22,15 @@ def windows_of(samples: Iterable[Any], largest: int) -> Iterator[list[Any]]:
         size = min(2 * size, largest)
 
 
-def with_warnings(finished: Iterable[Results], truncation_note: str) -> Iterator[Results]:
-    """Pass the results on, and after the last say how many samples were cut or gave NaN."""
+def with_warnings(finished: Iterable[Results], truncation_note: str | None) -> Iterator[Results]:
+    """Pass the results on, and after the last say how many samples gave NaN, and with a note, how many were cut."""
     count = truncated = not_finite = 0
     for results in finished:
         count += results.size
         truncated += results.truncated
         not_finite += int(results.not_finite().sum())
         yield results
-    if truncated:
+    if truncated and truncation_note is not None:
         _log.warning("%d of %d samples were cut to %s", truncated, count, truncation_note)
     if not_finite:
         _log.warning(

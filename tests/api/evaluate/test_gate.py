@@ -70,7 +70,9 @@ def test_both_models_see_the_same_tokens(pair, mgym):
     data = models.write_rows("rows.csv", "text,label", "film film bad good good,0", "good,1")
     words = ["eval", pair[0], "--no-engine", "--data", data, "--json"]
     assert mgym(*words).json["source"] == 0.5
-    cut = mgym(*words, "--seq-len", "3").json
+    outcome = mgym(*words, "--seq-len", "3")
+    assert outcome.stderr.count("cut to 3 tokens") == 1
+    cut = outcome.json
     assert (cut["source"], cut["candidate"], cut["truncated"]) == (1, 1, 1)
 
 

@@ -64,6 +64,13 @@ def test_an_engine_sees_few_shapes_and_cuts_at_its_own_limit(caplog):
         Pipeline(runner, source="m.onnx", max_tokens=21)(["a"])
 
 
+def test_a_longer_engine_is_not_advised_where_the_library_cuts_too(caplog):
+    runner = Ranged(answering.encoder("tokens"), (1, 1), (8, 20))
+    answering.write_json("sentence_bert_config.json", {"max_seq_length": 20})
+    Pipeline(runner, source="m.onnx", task="embedding", pooling="mean")(["a " * 30])
+    assert "cut to 20 tokens. The model's own library cuts there too." in caplog.text
+
+
 @pytest.mark.parametrize("batch", ["batch", 4])
 def test_a_model_with_no_mask_never_reads_padding(batch):
     model = answering.lookup(np.ones((20, 1)), f"{batch}, 1", "logits = ReduceSum<keepdims = 0>(rows, axis1)", batch)
