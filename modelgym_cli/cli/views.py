@@ -10,6 +10,7 @@ from rich.console import RenderableType
 from rich.table import Table
 from rich.text import Text
 
+from modelgym_cli.cli.tables import FittedTable
 from modelgym_cli.compat.python import format_number
 from modelgym_cli.errors import listing
 from modelgym_cli.files.escapes import printable
@@ -27,7 +28,7 @@ _TENSORS_IN_BRIEF = 4
 
 def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:
     """Return a table whose long cells wrap, so that no name is cut. A cell of several lines is made with `lines`."""
-    view = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, show_header=any(headings))
+    view = FittedTable(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, show_header=any(headings))
     for heading in headings:
         view.add_column(printable(heading), overflow="fold")
     for row in rows:
