@@ -110,8 +110,8 @@ class Pipeline:
             )
             self._data_options = loaded.with_build_statistics(data_options)
             self.task = asked or detect_task(loaded.recorded_task, loaded.signature, loaded.processor)
-            if self.task is TaskName.RAW and not (asked or loaded.recorded_task):
-                _log.info("Nothing says what the model is for, so it gives raw outputs. --task gives answers.")
+            if self.task is TaskName.RAW and not asked:
+                _log.info("%s", _why_raw(loaded.recorded_task))
             options.check_used_by(self.task)
             self._task = TASKS[self.task](
                 TaskSetup(signature=loaded.signature, processor=loaded.processor, options=options)
@@ -264,3 +264,9 @@ class Pipeline:
             is_image = self._kind is Kind.IMAGES and (given.ndim == 2 or given.shape[2:] in ((1,), (3,), (4,)))
             return is_image or (self._kind is Kind.AUDIO and given.ndim == 1 and given.dtype.kind == "f")
         return isinstance(given, str | bytes | Mapping) or not hasattr(given, "__iter__")
+
+
+def _why_raw(recorded_task: str | None) -> str:
+    if recorded_task:
+        return f"A model that was exported for {recorded_task} gives raw outputs, and not answers."
+    return "Nothing says what the model is for, so it gives raw outputs. --task gives answers."

@@ -205,6 +205,18 @@ def test_an_engine_keeps_its_mean_and_std(mgym, flags):
             np.testing.assert_allclose(pipeline(red)["logits"], [1, 0, 0], atol=0.01)
 
 
+def test_a_task_with_no_answers_is_said(caplog):
+    model = onnx.load(answering.encoder())
+    metadata = ExportMetadata(source="me/whisper", task="speech-to-text")
+    model.metadata_props.add(key="mgym", value=json.dumps(metadata.to_json()))
+    onnx.save(model, "m.onnx")
+    caplog.set_level("INFO", "modelgym_cli")
+    Pipeline("m.onnx", task="raw").close()
+    assert "raw outputs" not in caplog.text
+    Pipeline("m.onnx").close()
+    assert "exported for speech-to-text gives raw outputs" in caplog.text
+
+
 def test_an_embedder_from_an_earlier_export_is_said(caplog):
     model = onnx.load(answering.encoder())
     metadata = ExportMetadata(source="me/encoder", task="sentence-embedding")
