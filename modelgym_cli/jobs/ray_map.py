@@ -213,6 +213,9 @@ class _Worker:
         self._cleanup = ExitStack()
         self._work = ThreadPoolExecutor(1).submit(self._start, files, start)
 
+    def __del__(self) -> None:
+        self._cleanup.close()
+
     def _start(self, files: Parcel, start: Callable[[Path], Work]) -> Work:
         folder = self._cleanup.enter_context(scratch_folder())
         ray.get(self._mailbox.add_folder.remote(ray.get_runtime_context().get_node_id(), folder))
