@@ -17,6 +17,7 @@ from modelgym_cli.formats.manifest import processor_folder, read_manifest
 from modelgym_cli.jobs.cluster import connected
 from modelgym_cli.jobs.pools import working_nodes
 from tests.api.evaluate import models
+from tests.api.evaluate.test_tasks import detector, save_image
 from tests.support import ROOT, graphs
 from tests.support.ray_cluster import parent_of, running_cluster
 
@@ -144,6 +145,41 @@ def test_every_kind_of_input_travels_and_gives_what_one_machine_gives(ray_cluste
     local = make(names="bert", output="local", no_engine=True).targets[0]
     assert Path(local.onnx).read_bytes() == Path(remote.targets[0].onnx).read_bytes()
     assert local.error == pytest.approx(remote.targets[0].error, rel=1e-3)
+
+
+@pytest.mark.slow
+def test_tables_plugins_and_listed_images_travel_under_odd_names(ray_cluster, mgym, monkeypatch):
+    folder = Path("a b [1] é*'%s=@").absolute()
+    (folder / "project").mkdir(parents=True)
+    monkeypatch.chdir(folder)
+    graphs.write_samples("c.npz", graphs.mlp("m [1].onnx"))
+    mgym("calibrate", "m [1].onnx", "--data", "c.npz", "-o", "t [é].cache")
+    Path("p [1].so").write_text("RTX asks only that it is there")
+    detector("detector.onnx", [0.5] * 4)
+    save_image("coco/val/a [é].png", "red", (200, 100))
+    document = {
+        "images": [{"id": 7, "file_name": "a [é].png"}],
+        "categories": [{"id": 17, "name": "cat"}],
+        "annotations": [{"image_id": 7, "category_id": 17, "bbox": [50, 25, 100, 50]}],
+    }
+    models.write_rows("coco/annotations/instances_val.json", document)
+    monkeypatch.chdir("project")
+    text = """
+        [defaults]
+        gpus = "L4"
+        [models.table]
+        source = "../m [1].onnx"
+        precision = "int8"
+        calib_table = "../t [é].cache"
+        plugin = "../p [1].so"
+        [models.coco]
+        source = "../detector.onnx"
+        eval = { data = "../coco/annotations/instances_val.json" }
+    """
+    Path("mgym.toml").write_text(text, "utf-8")
+    table, coco = make(ray=ray_cluster.address, no_engine=True, output="../out [1]").targets
+    assert (table.problem, coco.problem, coco.score) == (None, None, 1)
+    assert read_manifest(Path(table.engine)).settings["calib_table"] == f"{folder}/project/../t [é].cache"
 
 
 @pytest.fixture
