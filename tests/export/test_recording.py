@@ -3,7 +3,9 @@ import shutil
 from pathlib import Path
 
 import pytest
+import torch
 
+from modelgym_cli import OnnxExporter
 from modelgym_cli.export.processors import Processors
 from modelgym_cli.graph.io import saving
 from tests.support import checkpoints
@@ -31,6 +33,10 @@ def test_a_model_and_its_processor_are_replaced_together(mgym, monkeypatch):
         assert "no room" in mgym("export", "bare", "-o", "out/m.onnx", code=3).stderr
     assert contents("out") == before
 
+    # A checkpoint with no tokenizer still has a config, which names its labels.
     mgym("export", "bare", "-o", "out/m.onnx")
+    assert set(contents("out")) == {"out/m.onnx", "out/m.processor/config.json", "out/m.processor/notes.txt"}
+
+    OnnxExporter().export(torch.nn.Linear(4, 2), "out/m.onnx", input_shape=(2, 4))
     assert mgym("inspect", "out/m.onnx", "--json").json["export"]["processor"] is None
     assert set(contents("out")) == {"out/m.onnx", "out/m.processor/notes.txt"}
