@@ -57,7 +57,7 @@ def old_cache(name):
 
 MAKERS = {
     "sst2.onnx": lambda name: run_mgym("export", supplies.CLASSIFIER, "-o", name),
-    "resnet.onnx": lambda name: run_mgym("export", "microsoft/resnet-50", "-o", name),
+    "resnet.onnx": lambda name: run_mgym("export", "microsoft/resnet-18", "-o", name),
     "calibration.cache": old_cache,
     "sentences.txt": lambda name: answering.write_lines(name, [text for text, _ in reviews()]),
     "dev.csv": labelled_reviews,
@@ -91,6 +91,18 @@ def test_a_guide_works_with_trained_models_and_shows_their_output(page):
         if block.language == "text":
             missing = [line for line in outline(block.text) if line not in outline(printed[before.place])]
             assert missing == [], block.place
+
+
+@pytest.mark.slow
+@pytest.mark.hub
+def test_resnet_50_fails_with_a_scale_for_every_tensor_and_passes_once_calibrated_again(mgym):
+    mgym("export", "microsoft/resnet-50", "-o", "resnet.onnx")
+    supply("calibration.cache")
+    supply("samples")
+    check = ("verify", "resnet.onnx", "--data", "samples", *supplies.IMAGENET, "--no-engine", "--int8", "--calib-table")
+    assert "The precision loses too much" in mgym(*check, "calibration.cache", code=1).stdout
+    mgym("calibrate", "resnet.onnx", "--data", "images", *supplies.IMAGENET, "--method", "entropy", "-o", "new.cache")
+    assert mgym(*check, "new.cache", "--json").json["passed"]
 
 
 @pytest.mark.slow
