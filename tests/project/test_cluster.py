@@ -158,7 +158,7 @@ def test_tables_plugins_and_listed_images_travel_under_odd_names(ray_cluster, mg
     detector("detector.onnx", [0.5] * 4)
     save_image("coco/val/a [é].png", "red", (200, 100))
     document = {
-        "images": [{"id": 7, "file_name": "a [é].png"}],
+        "images": [{"id": 7, "file_name": str(Path("coco/val/a [é].png").absolute())}],
         "categories": [{"id": 17, "name": "cat"}],
         "annotations": [{"image_id": 7, "category_id": 17, "bbox": [50, 25, 100, 50]}],
     }

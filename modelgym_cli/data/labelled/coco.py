@@ -10,6 +10,7 @@ from modelgym_cli.data.labelled.sets import Example
 from modelgym_cli.data.labelled.text_files import read_text
 from modelgym_cli.errors import InputError, first_line, listing
 from modelgym_cli.files.json_records import from_record
+from modelgym_cli.files.mirror import as_here
 
 
 class TrueBox(NamedTuple):
@@ -80,7 +81,7 @@ def read_coco(path: Path) -> list[Example]:
     files = [image.file_name.replace("\\", "/") for image in document.images]
     folder = _image_folder(path, files[0])
     return [
-        Example(folder / file, objects[image.id], f"{path}, {file}")
+        Example(folder / as_here(Path(file)), objects[image.id], f"{path}, {file}")
         for image, file in zip(document.images, files, strict=True)
     ]
 
@@ -96,7 +97,7 @@ def _image_folder(path: Path, first_image: str) -> Path:
     roots = (path.parent, path.absolute().parent.parent)
     folders = [root / inner for root in roots for inner in ("", split, f"images/{split}", "images", "data")]
     for folder in folders:
-        if (folder / first_image).is_file():
+        if (folder / as_here(Path(first_image))).is_file():
             return folder
     raise InputError(
         f"{path} lists {first_image}, which was not found.", f"Put the images in one of: {listing(folders)}."
