@@ -16,6 +16,7 @@ StrPath = str | os.PathLike[str]
 PLAN_MAGIC = {b"ftrt": "tensorrt", b"vtrt": "rtx"}
 
 _EXPORT_FIRST = "Make an ONNX file from the model first: mgym export MODEL"
+_SUFFIXES = {"calibration table": ".cache", "engine": ".engine", "model": ".onnx"}
 _MADE_BY = {
     "calibration table": "mgym calibrate MODEL.onnx --data SAMPLES -o TABLE",
     "engine": "mgym build MODEL.onnx",
@@ -78,6 +79,8 @@ def _hint_for_missing(path: Path, what: str) -> str:
     parts = sorted(path.parent.glob(f"{glob.escape(path.stem)}.*{glob.escape(path.suffix)}")) if path.suffix else []
     if parts:
         return f"Name one of these instead: {listing(map(str, parts))}."
+    if what in _SUFFIXES and (whole := Path(f"{path}{_SUFFIXES[what]}")).is_file():
+        return f"Did you mean {whole}?"
     hint = f"Check the path. The current folder is {Path.cwd()}."
     return f"{hint} To make one: {_MADE_BY[what]}" if what in _MADE_BY else hint
 
