@@ -7,7 +7,7 @@ from modelgym_cli.api.identity import MADE_FROM_A_MODEL, is_factory, onnx_files
 from modelgym_cli.data.labelled.reading import files_named_by
 from modelgym_cli.data.processor import Processor
 from modelgym_cli.data.processor_paths import processor_paths
-from modelgym_cli.files.digests import files_under
+from modelgym_cli.files.folders import files_under
 
 
 def of_onnx(name: str) -> list[Path]:

@@ -18,6 +18,7 @@ from modelgym_cli.data.text import Truncation, tokenized
 from modelgym_cli.data.text_records import read_records
 from modelgym_cli.data.tool_files import read_polygraphy, read_test_data_set
 from modelgym_cli.errors import InputError
+from modelgym_cli.files.folders import files_under
 from modelgym_cli.files.stdin import STDIN, keep_stdin
 from modelgym_cli.settings.data import DataOptions, DataSource
 from modelgym_cli.settings.shapes import AxisRange
@@ -182,7 +183,8 @@ class SampleReader:
 
 def _test_data_sets(path: Path) -> list[Path]:
     """Return the folders under this path that hold inputs as the ONNX model zoo stores them."""
-    return sorted(file.parent for file in path.rglob("input_0.pb")) if path.is_dir() else []
+    files = files_under(path) if path.is_dir() else []
+    return sorted(file.parent for file in files if file.name == "input_0.pb")
 
 
 def _interleave_folders(files: Sequence[Path]) -> list[Path]:

@@ -10,6 +10,7 @@ from modelgym_cli.data.images import IMAGE_SUFFIXES
 from modelgym_cli.data.numpy_files import NPY_MAGIC
 from modelgym_cli.data.rows import TEXT_SUFFIXES
 from modelgym_cli.errors import InputError, listing
+from modelgym_cli.files.folders import files_under
 from modelgym_cli.files.inputs import read_head
 from modelgym_cli.files.stdin import STDIN
 
@@ -87,7 +88,9 @@ def _kind_of(path: Path) -> Kind:
 
 def _sample_files_in(folder: Path) -> tuple[Kind, list[Path]]:
     """Return the kind of samples that a folder and its subfolders hold, and the files of that kind."""
-    files = [file for file in sorted(folder.rglob("*")) if file.is_file() and not _is_hidden(file.relative_to(folder))]
+    # A zip archive from macOS keeps each file's resource fork under __MACOSX.
+    found = [file for file in files_under(folder) if "__MACOSX" not in file.relative_to(folder).parts]
+    files = [file for file in found if file.is_file()]
     for kind, suffixes in _SUFFIXES.items():
         chosen = [file for file in files if file.suffix.lower() in suffixes]
         if not chosen:
@@ -97,7 +100,3 @@ def _sample_files_in(folder: Path) -> tuple[Kind, list[Path]]:
             _log.info("Reading %d files of %s from %s, and not %s", len(chosen), kind, folder, listing(others))
         return kind, chosen
     raise InputError(f"The folder {folder} holds no samples.", _FORMATS)
-
-
-def _is_hidden(path: Path) -> bool:
-    return any(part.startswith((".", "__MACOSX")) for part in path.parts)

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from modelgym_cli.errors import InputError
+from modelgym_cli.files.folders import files_under
 from modelgym_cli.files.inputs import sha256_of
 from modelgym_cli.files.outputs import atomic_write
 
@@ -20,21 +21,6 @@ _SETTLED_NANOSECONDS = 2 * 10**9
 def digest_of(*facts: object) -> str:
     """Return a hash of JSON values. Any other value counts by its repr."""
     return hashlib.sha256(json.dumps(facts, sort_keys=True, default=repr).encode()).hexdigest()
-
-
-def files_under(path: Path) -> list[Path]:
-    """Return a file itself, or all that a folder holds, through links. Hidden ones, such as .git, are left out."""
-    return _files_under(path, ())
-
-
-def _files_under(path: Path, above: tuple[Path, ...]) -> list[Path]:
-    if not path.is_dir():
-        return [path]
-    # A link back to a folder that is being listed would give its files over and over.
-    if (folder := path.resolve()) in above:
-        return []
-    children = [child for child in sorted(path.iterdir()) if not child.name.startswith(".") and child.exists()]
-    return [file for child in children for file in _files_under(child, (*above, folder))]
 
 
 class Digests:

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from modelgym_cli.errors import InputError, MgymError, UnavailableError
-from modelgym_cli.files.digests import files_under
+from modelgym_cli.files.folders import files_under
 from modelgym_cli.files.mirror import MIRROR_VARIABLE
 from modelgym_cli.files.outputs import scratch_folder
 from modelgym_cli.jobs.failures import explain_failure

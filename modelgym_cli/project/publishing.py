@@ -4,7 +4,8 @@ import mmap
 from pathlib import Path
 
 from modelgym_cli.errors import InputError
-from modelgym_cli.files.digests import Digests, files_under
+from modelgym_cli.files.digests import Digests
+from modelgym_cli.files.folders import files_under
 from modelgym_cli.formats.engine_processor import read_processor
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from modelgym_cli.errors import InputError
+from modelgym_cli.files.folders import files_under
 
 # A path, "-" for standard input, or an iterable of {input name: array}.
 DataSource = str | os.PathLike[str] | Iterable[Mapping[str, Any]]
@@ -46,5 +47,5 @@ def data_files(source: DataSource | None) -> list[Path]:
     if not isinstance(source, str | os.PathLike) or os.fspath(source) == "-":
         return []
     path = Path(source)
-    inside = [file for file in path.rglob("*") if file.is_file() and _OUTPUT_SUFFIXES.isdisjoint(file.suffixes)]
-    return [path, *inside]
+    inside = files_under(path) if path.is_dir() else []
+    return [path, *(file for file in inside if file.is_file() and _OUTPUT_SUFFIXES.isdisjoint(file.suffixes))]
