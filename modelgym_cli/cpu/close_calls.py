@@ -44,6 +44,8 @@ _TIE_BREAK = 1e-6
 _PROBABILITY_RESOLUTION = 1 / 32
 # A Relu that lets through less than this share of its input leaves only values that lay near its boundary.
 _SPARSE = 0.1
+# Peaks that a TopK picks from are also nudged by these shares of the noise.
+_PEAK_SHARES = (1 / 4, 1 / 16, 1 / 64)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -222,7 +224,12 @@ def _combinations(widths: dict[Decision, Array]) -> list[dict[Decision, Array]]:
     of_others = {decision: width for decision, width in widths.items() if decision not in of_pickers}
     # A second TopK would hold back the very rows that the first one's close calls let in.
     alone = [{decision: width} for decision, width in of_pickers.items()] if len(of_pickers) == 2 else []
-    return [*alone, widths, of_others, of_pickers] if of_pickers and of_others else [*alone, widths]
+    if not (of_pickers and of_others):
+        return [*alone, widths]
+    # An engine flips only the closest few peaks. Flipping all within reach would crowd those out of the picked rows.
+    of_peaks = {decision: width for decision, width in of_others.items() if decision.extremum}
+    closest = [{decision: width * share for decision, width in of_peaks.items()} for share in _PEAK_SHARES if of_peaks]
+    return [*alone, *closest, widths, of_others, of_pickers]
 
 
 def _coefficients(decision: Decision, scores: Array, noise: float) -> Array:

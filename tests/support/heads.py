@@ -282,3 +282,74 @@ def two_top_ks(path):
         y, places = TopK(flat, k)"""
     weights = {"w_last": normal(128, 64, seed=1, scale=0.12), "k": i64([10]), "table": normal(64, 8, seed=2)}
     return _on_vectors(path, "float[batch, 10] y", body, **weights)
+
+
+def _peaks(window=3):
+    pooling = f"MaxPool<kernel_shape = {[window] * 2}, pads = {[window // 2] * 4}>"
+    return f"pooled = {pooling}(chance) is_peak = Equal(pooled, chance)"
+
+
+def peak_scores(path):
+    """Keeps only a heatmap's local maxima, as CenterNet and SuperPoint do in place of NMS."""
+    return _pixel_map(path, "float", f"{_peaks()} keep = Cast<to = 1>(is_peak) y = Mul(chance, keep)")
+
+
+def peak_mask(path):
+    return _pixel_map(path, "float", f"{_peaks()} y = Cast<to = 1>(is_peak)")
+
+
+def best_of_each_row(path):
+    return _pixel_map(path, "bool", "best = ReduceMax<axes = [3]>(raw) y = Equal(raw, best)")
+
+
+def worst_of_each_row(path):
+    return _pixel_map(path, "bool", "worst = ReduceMin<axes = [3]>(raw) y = Equal(worst, raw)")
+
+
+def active_cells(path):
+    return _pixel_map(path, "bool", "active = Relu(raw) y = Cast<to = 9>(active)")
+
+
+def idle_cells(path):
+    return _pixel_map(path, "bool", "active = Relu(raw) y = Equal(active, zero)", zero=f32(0))
+
+
+def wrapped_angles(path):
+    return _pixel_map(path, "float", "angle = Abs(raw) y = Mod<fmod = 1>(angle, turn)", turn=f32(1.5))
+
+
+def positive_cells(path):
+    return _pixel_map(path, "bool", "active = Relu(raw) y = Greater(active, zero)", zero=f32(0))
+
+
+def centernet(path, window=3):
+    """Gives the rows of a table at the heatmap's 12 highest peaks."""
+    body = f"""raw = Conv(features, w_map) chance = Sigmoid(raw) {_peaks(window)} keep = Cast<to = 1>(is_peak)
+        peaks = Mul(chance, keep) flat = Flatten(peaks) best, picks = TopK(flat, k) y = Gather(table, picks)"""
+    weights = {"w_map": normal(3, 16, 1, 1, seed=1, scale=0.4), "k": i64([12]), "table": normal(192, 4, seed=2)}
+    return _on_images(path, "float[batch, 12, 4] y", body, **weights)
+
+
+def active_regions(path):
+    body = "active = Relu(raw) grown = MaxPool<kernel_shape = [1, 3], pads = [0, 1, 0, 1]>(active)"
+    return _pixel_map(path, "bool", f"{body} y = Greater(grown, zero)", bias=-1, zero=f32(0))
+
+
+def kept_cells(path):
+    body = "keep = Greater(chance, half) kept = Where(keep, chance, zero) y = Greater(kept, zero)"
+    return _pixel_map(path, "bool", body, half=f32(0.5), zero=f32(0))
+
+
+def grades(path):
+    body = "scaled = Mul(chance, top) whole = Round(scaled) y = Cast<to = 7>(whole)"
+    return _pixel_map(path, "int64", body, top=f32(4))
+
+
+def clipped_image(path):
+    body = "unit = Clip(raw, zero, one) scaled = Mul(unit, top) y = Cast<to = 2>(scaled)"
+    return _pixel_map(path, "uint8", body, zero=f32(0), one=f32(1), top=f32(255))
+
+
+def rounded_image(path):
+    body = "unit = Clip(raw, zero, one) scaled = Mul(unit, top) whole = Round(scaled) y = Cast<to = 2>(whole)"
+    return _pixel_map(path, "uint8", body, zero=f32(0), one=f32(1), top=f32(255))

@@ -1,6 +1,6 @@
 """Finds the nodes that turn floats into a discrete choice, at which the smallest error can change the result."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import onnx_ir as ir
 
@@ -11,10 +11,12 @@ from modelgym_cli.graph.editing import MATMULS_AND_CONVS, MOVES_VALUES, inputs_o
 RANKINGS = frozenset({"ArgMax", "ArgMin", "Hardmax", "TopK"})
 # The order of the rows that these pick, along the given axis of their indices, carries no meaning of its own.
 ROW_AXES = {"NonMaxSuppression": 0, "NonZero": 1}
-_COMPARISONS = frozenset({"Greater", "GreaterOrEqual", "Less", "LessOrEqual"})
+COMPARISONS = frozenset({"Greater", "GreaterOrEqual", "Less", "LessOrEqual"})
 _ROUNDINGS = frozenset({"Ceil", "Floor", "QuantizeLinear", "Round", "Sign"})
+_CLAMPS = ("Clip", "Relu")
+_EXTREMA = frozenset({"GlobalMaxPool", "MaxPool", "ReduceMax", "ReduceMin"})
 # The inputs that may hold a node's scores, where that is not just the first.
-_SCORE_SLOTS = {"NonMaxSuppression": [1], "NonZero": []} | {op: [0, 1] for op in _COMPARISONS}
+_SCORE_SLOTS = {"NonMaxSuppression": [1]} | {op: [0, 1] for op in COMPARISONS}
 _KEEPS_ORDER = ("Cast", "Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze")
 
 
@@ -26,8 +28,13 @@ class Decision:
     slot: int
     """The position of that input."""
     scores: ir.Value
+    """That input, or what `clamp` makes it from."""
+    clamp: tuple[ir.Node, ...]
+    """A Relu or Clip before a threshold, and the nodes that pass its values on. What it clamps carries no error."""
+    extremum: tuple[ir.Node, ...]
+    """For a test for peaks, such as `x == MaxPool(x)`, the nodes that make its other input from the scores."""
     is_computed: bool
-    """Whether the scores carry rounding error. They carry none if they are the model's own input, only moved."""
+    """Whether the scores carry rounding error. The model's own input has none, nor has a rounding's result."""
     is_probability: bool
 
     @property
@@ -43,9 +50,22 @@ class Decision:
 def may_decide(node: ir.Node) -> bool:
     """Return whether a node's operator makes decisions. This needs no inferred types."""
     op = op_of(node)
+    if op in ROW_AXES:
+        return True
+    if _tests_equality(node):
+        return bool(_score_slots(node))
     if op == "Cast":
         return ir.DataType(node.attributes.get_int("to", 1)).is_integer()
-    return op in RANKINGS | _COMPARISONS | _ROUNDINGS or op in ROW_AXES
+    if op == "Mod":
+        return node.attributes.get_int("fmod", 0) == 1
+    return op in RANKINGS | COMPARISONS | _ROUNDINGS
+
+
+def _tests_equality(node: ir.Node) -> bool:
+    """Return whether a node asks if values are exactly equal, to each other or to zero."""
+    if op_of(node) == "Cast":
+        return node.attributes.get_int("to", 1) == ir.DataType.BOOL
+    return op_of(node) in ("Equal", "NonZero")
 
 
 def rectifies_an_output(node: ir.Node) -> bool:
@@ -75,12 +95,69 @@ def find_decisions(model: ir.Model) -> list[Decision]:
 
 
 def _decision_at(node: ir.Node, activations: set[ir.Value]) -> Decision:
+    """Return the decision on the node's first input that carries rounding error, or else on its first input."""
+    decisions = (_decision_on(node, slot, activations) for slot in _score_slots(node))
+    computed = next((decision for decision in decisions if decision.is_computed), None)
+    return computed or replace(_decision_on(node, 0, activations), is_computed=False)
+
+
+def _decision_on(node: ir.Node, slot: int, activations: set[ir.Value]) -> Decision:
+    given = inputs_of(node)[slot]
+    extremum = _extremum_beside(node, slot)
+    is_threshold = not extremum and node.op_type not in (*RANKINGS, "NonMaxSuppression")
+    clamp = _clamp_before(given) if is_threshold else ()
+    scores = inputs_of(clamp[0])[0] if clamp else given
+    return Decision(
+        node=node,
+        slot=slot,
+        scores=scores,
+        clamp=clamp,
+        extremum=extremum,
+        is_computed=_is_computed(scores, activations) and not (is_threshold and _is_rounded(scores)),
+        is_probability=is_made_by(scores, "Sigmoid") or is_made_by(scores, "Softmax"),
+    )
+
+
+def _score_slots(node: ir.Node) -> list[int]:
+    if not _tests_equality(node):
+        return _SCORE_SLOTS.get(node.op_type, [0])
+    # Computed floats are exactly equal only where a clamp or a maximum has made them so.
     inputs = inputs_of(node)
-    computed = [slot for slot in _SCORE_SLOTS.get(node.op_type, [0]) if _is_computed(inputs[slot], activations)]
-    slot = computed[0] if computed else 0
-    scores = inputs[slot]
-    is_probability = is_made_by(scores, "Sigmoid") or is_made_by(scores, "Softmax")
-    return Decision(node=node, slot=slot, scores=scores, is_computed=bool(computed), is_probability=is_probability)
+    return [slot for slot, value in enumerate(inputs) if _clamp_before(value) or _extremum_beside(node, slot)]
+
+
+def _passed_along(value: ir.Value) -> list[ir.Node]:
+    """Return the nodes that only move or select this tensor's values, in order, after the node that computes them."""
+    path: list[ir.Node] = []
+    while (node := value.producer()) is not None and len(node.outputs) == 1:
+        path.insert(0, node)
+        if op_of(node) not in MOVES_VALUES | _EXTREMA:
+            break
+        value = inputs_of(node)[0]
+    return path
+
+
+def _clamp_before(value: ir.Value) -> tuple[ir.Node, ...]:
+    path = _passed_along(value)
+    return tuple(path) if path and op_of(path[0]) in _CLAMPS else ()
+
+
+def _is_rounded(value: ir.Value) -> bool:
+    """Return whether a tensor holds whole numbers. The node that rounded them has the close calls."""
+    path = _passed_along(value)
+    return bool(path) and op_of(path[0]) in _ROUNDINGS
+
+
+def _extremum_beside(node: ir.Node, slot: int) -> tuple[ir.Node, ...]:
+    """If an Equal compares this input with its own maxima or minima, return the nodes that find those, in order."""
+    if op_of(node) != "Equal":
+        return ()
+    scores, other = inputs_of(node)[slot], inputs_of(node)[1 - slot]
+    path = _passed_along(other)
+    for start, step in enumerate(path):
+        if op_of(step) in _EXTREMA and step.inputs[0] is scores:
+            return tuple(path[start:])
+    return ()
 
 
 def _is_computed(value: ir.Value, activations: set[ir.Value]) -> bool:

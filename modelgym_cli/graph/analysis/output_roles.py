@@ -16,7 +16,10 @@ _CLASS_NAME = re.compile("logit|prob|score|class|conf|pred(?!.*(box|mask|depth))
 _EMBEDDING_NAME = re.compile("embed|pool|feat|vector|latent|hidden|repr", re.IGNORECASE)
 _BOX_NAME = re.compile("box(?!.*(delta|reg|encod))", re.IGNORECASE)
 _MAKES_CLASS_SCORES = ("Gemm", "LogSoftmax", "MatMul", "Sigmoid", "Softmax")
-_MAKES_A_MASK = ("And", "Greater", "GreaterOrEqual", "Hardmax", "Less", "LessOrEqual", "Not", "Or", "Sign", "Xor")
+_MAKES_A_MASK = (
+    *("And", "Equal", "Greater", "GreaterOrEqual", "Hardmax", "Less", "LessOrEqual"),
+    *("Not", "Or", "Sign", "Xor"),
+)
 # Coordinates in pixels reach beyond this, and scores do not.
 _LEAST_IMAGE_SIZE = 32
 # A longer axis runs over the candidates, and not over one candidate's coordinates and scores.

@@ -6,6 +6,9 @@
     before:  i = TopK(x)
     after:   i = TopK(x - 2 * width(x) * is_picked(x))        a runner-up within reach takes a winner's place
 
+    before:  y = Greater(Relu(x), 0)
+    after:   y = Greater(Relu(x + width(x)), 0)               a zero stays one, unless x was near the boundary
+
 With every new input at zero, the graph computes what it did before.
 """
 
@@ -16,10 +19,12 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from modelgym_cli.graph.analysis.decisions import ROW_AXES, Decision, picks_rows
-from modelgym_cli.graph.editing import Editor, input_at, swap_names
+from modelgym_cli.graph.analysis.decisions import COMPARISONS, ROW_AXES, Decision, ancestors, picks_rows
+from modelgym_cli.graph.editing import Editor, input_at, inputs_of, op_of, swap_names
 
-_FP32, _INT64 = ir.DataType.FLOAT, ir.DataType.INT64
+_BOOL, _FP32, _INT64 = ir.DataType.BOOL, ir.DataType.FLOAT, ir.DataType.INT64
+# In fp32, far less than this share of computed scores hit a threshold exactly.
+_EQUAL_BY_CHANCE = 1e-3
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,14 +48,18 @@ def add_nudges(model: ir.Model, decisions: Sequence[Decision]) -> Controls:
         return model.graph.inputs[-1]
 
     second_round = new_input("nudge.second_round", _FP32, [])
-    reverse = new_input("nudge.reverse", ir.DataType.BOOL, [])
+    reverse = new_input("nudge.reverse", _BOOL, [])
     pickers = list(filter(picks_rows, model.graph))
+    deciding = {decision.node for decision in decisions}
+    casts = [node for node in model.graph if op_of(node) == "Cast" and deciding & ancestors([node])]
     widths = {}
     for decision in decisions:
         if decision.scores.dtype == _FP32:
             coefficients = new_input("nudge.width", _FP32, [3])
             widths[decision] = coefficients.name or ""
             _nudge(_Nodes(editor, decision.node), decision, coefficients, second_round)
+    for node in casts:
+        _saturate(_Nodes(editor, node), node)
     for node in pickers:
         _make_reversible(editor, node, reverse, {decision.node: decision for decision in widths}.get(node))
     return Controls(widths=widths, second_round=second_round.name or "", reverse=reverse.name or "")
@@ -66,6 +75,13 @@ class _Nodes:
     def __call__(self, op: str, *inputs: Any, dtype: ir.DataType = _FP32, **attributes: Any) -> ir.Value:
         """Add a node. A Python float among the inputs becomes an fp32 constant, and an integer an int64 one."""
         return self._editor.before(self._anchor, op, [self._value(each) for each in inputs], "nudge", dtype, attributes)
+
+    def copies(self, chain: Sequence[ir.Node], value: ir.Value) -> ir.Value:
+        """Add nodes that do to this tensor what the chain does to its first input."""
+        for node in chain:
+            attributes = {name: attribute.value for name, attribute in node.attributes.items()}
+            value = self(node.op_type, value, *node.inputs[1:], **attributes)
+        return value
 
     def top_indices(self, scores: ir.Value, count: Any, axis: int, largest: int) -> ir.Value:
         node = ir.node("TopK", [scores, self._value(count)], {"axis": axis, "largest": largest}, num_outputs=2)
@@ -93,17 +109,49 @@ def _nudge(add: _Nodes, decision: Decision, coefficients: ir.Value, second_round
         _nudge_ranking(add, decision, width, second_round)
     elif decision.node.op_type == "NonMaxSuppression":
         _nudge_suppression(add, decision, width, add("Gather", coefficients, 2), second_round)
+    elif decision.extremum:
+        _nudge_peaks(add, decision, width)
     else:
         _nudge_threshold(add, decision, width)
 
 
 def _nudge_threshold(add: _Nodes, decision: Decision, width: ir.Value) -> None:
-    nudged = add("Add", decision.scores, width)
-    if decision.node.op_type == "Cast":
-        # A value that is nudged out of the type's range would wrap around.
-        limits = np.iinfo(ir.DataType(decision.node.attributes.get_int("to", 0)).numpy())
-        nudged = add("Clip", nudged, float(limits.min), float(limits.max))
-    decision.node.replace_input_with(decision.slot, nudged)
+    node = decision.node
+    nudged = add.copies(decision.clamp, add("Add", decision.scores, width))
+    if node.op_type in COMPARISONS and not decision.clamp:
+        nudged = add("Where", _set_to_threshold(add, node), decision.scores, nudged)
+    node.replace_input_with(decision.slot, nudged)
+
+
+def _saturate(add: _Nodes, cast: ir.Node) -> None:
+    """Keep a value that was nudged out of an integer type's range from wrapping around."""
+    target = ir.DataType(cast.attributes.get_int("to", 0))
+    (value,) = inputs_of(cast)
+    if target.is_integer() and value.dtype == _FP32:
+        limits = np.iinfo(target.numpy())
+        cast.replace_input_with(0, add("Clip", value, float(limits.min), float(limits.max)))
+
+
+def _set_to_threshold(add: _Nodes, comparison: ir.Node) -> ir.Value:
+    """Return which scores equal the threshold, if too many do for chance. A mask made those, with no error."""
+    is_equal = add("Equal", *comparison.inputs, dtype=_BOOL)
+    share = add("ReduceMean", add("Cast", is_equal, to=_FP32.value), keepdims=0)
+    return add("And", is_equal, add("Greater", share, _EQUAL_BY_CHANCE, dtype=_BOOL), dtype=_BOOL)
+
+
+def _nudge_peaks(add: _Nodes, decision: Decision, width: ir.Value) -> None:
+    """A positive width makes peaks of a peak's close rivals. A negative one lets them take its place."""
+    node, scores = decision.node, decision.scores
+    finds_minima = any(step.op_type == "ReduceMin" for step in decision.extremum)
+    # Either of two scores may be off by a width.
+    reach = add("Mul", add("Relu", width), 2.0)
+    penalty = add("Mul", add("Min", width, 0.0), -2.0 if finds_minima else 2.0)
+    is_peak = add("Equal", *node.inputs, dtype=_BOOL)
+    held_back = add("Where", is_peak, add("Add", scores, penalty), scores)
+    best = add.copies(decision.extremum, held_back)
+    is_near = add("Less", add("Abs", add("Sub", best, scores)), reach, dtype=_BOOL)
+    node.replace_input_with(decision.slot, add("Where", is_near, best, held_back))
+    node.replace_input_with(1 - decision.slot, best)
 
 
 def _nudge_suppression(

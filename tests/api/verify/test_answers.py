@@ -41,6 +41,20 @@ KINDS = {
     heads.one_hot_map: ["discrete"],
     heads.sparse_relu: ["values"],
     heads.unlikely_classes: ["values"],
+    heads.peak_scores: ["values"],
+    heads.peak_mask: ["discrete"],
+    heads.centernet: ["values"],
+    heads.best_of_each_row: ["discrete"],
+    heads.worst_of_each_row: ["discrete"],
+    heads.active_cells: ["discrete"],
+    heads.idle_cells: ["discrete"],
+    heads.positive_cells: ["discrete"],
+    heads.active_regions: ["discrete"],
+    heads.kept_cells: ["discrete"],
+    heads.grades: ["discrete"],
+    heads.clipped_image: ["discrete"],
+    heads.rounded_image: ["discrete"],
+    heads.wrapped_angles: ["values"],
 }
 
 
@@ -90,6 +104,41 @@ def test_close_calls_lower_the_agreement_and_do_not_fail(make):
 )
 def test_a_failure_names_what_a_user_would_see(fault, cause):
     assert cause in first_output(verify(*faults.plant(fault, "."))).problem
+
+
+@pytest.mark.parametrize("fill", [np.zeros_like, np.ones_like])
+@pytest.mark.parametrize(
+    "make",
+    [
+        heads.peak_mask,
+        heads.best_of_each_row,
+        heads.worst_of_each_row,
+        heads.active_cells,
+        heads.idle_cells,
+        heads.positive_cells,
+        heads.active_regions,
+        heads.kept_cells,
+    ],
+)
+def test_values_that_the_graph_sets_to_the_boundary_are_no_close_calls(make, fill):
+    path = make("m.onnx")
+    assert not verify(path, faults.Planted(path, faults.output(fill)))
+
+
+def test_rows_that_are_picked_without_the_test_for_peaks_fail():
+    path = heads.centernet("m.onnx")
+    assert not verify(path, heads.centernet("every_cell.onnx", window=1))
+
+
+@pytest.mark.parametrize("make", [heads.clipped_image, heads.rounded_image])
+def test_a_black_pixels_close_calls_do_not_wrap_around_to_white(make):
+    path = make("m.onnx")
+    assert not verify(path, faults.Planted(path, faults.output(lambda y: np.where(y == 0, np.uint8(128), y))))
+
+
+def test_a_cast_of_whole_numbers_has_no_close_calls():
+    path = heads.grades("m.onnx")
+    assert not verify(path, faults.Planted(path, faults.output(lambda y: np.maximum(y - 1, 0))))
 
 
 @pytest.mark.parametrize(("strays", "passes"), [(3, True), (8, False)])
