@@ -46,6 +46,8 @@ _PROBABILITY_RESOLUTION = 1 / 32
 _SPARSE = 0.1
 # Peaks that a TopK picks from are also nudged by these shares of the noise.
 _PEAK_SHARES = (1 / 4, 1 / 16, 1 / 64)
+# Normally distributed scores stay within this many times their median size.
+_TAIL = 8
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -195,7 +197,7 @@ class _SteerableModel:
     def _loaded(self) -> tuple[CpuModel, Controls]:
         controls = add_nudges(self._model, self._decisions)
         self.score_names = {decision: decision.scores.name or "" for decision in self._decisions}
-        with exposed(self._model, (decision.scores for decision in self._decisions)):
+        with exposed(self._model, (value for each in self._decisions for value in (each.scores, each.clamped))):
             return CpuModel(self._model), controls
 
     def run(self, feed: Feed, noise: float) -> _Alternatives:
@@ -211,7 +213,10 @@ class _SteerableModel:
             return session.run(feed | steering)
 
         plain = steered({})
-        widths = {each: _coefficients(each, plain[name], noise) for each, name in self.score_names.items()}
+        widths = {
+            each: _coefficients(each, plain[name], plain[each.clamped.name or ""], noise)
+            for each, name in self.score_names.items()
+        }
         nudged = []
         for chosen in _combinations(widths):
             nudged += [steered(chosen), steered(chosen, is_second=True)]
@@ -232,7 +237,7 @@ def _combinations(widths: dict[Decision, Array]) -> list[dict[Decision, Array]]:
     return [*alone, *closest, widths, of_others, of_pickers]
 
 
-def _coefficients(decision: Decision, scores: Array, noise: float) -> Array:
+def _coefficients(decision: Decision, scores: Array, clamped: Array, noise: float) -> Array:
     """Return how far rounding may move a decision's scores. A probability's error arises in its logit."""
     if scores.dtype.kind != "f" or (rectifies_an_output(decision.node) and not _is_sparse(scores)):
         return np.zeros(3)
@@ -240,4 +245,8 @@ def _coefficients(decision: Decision, scores: Array, noise: float) -> Array:
         return np.array([_TIE_BREAK * spread(scores), 0, 0])
     if decision.is_probability:
         return np.array([noise * _PROBABILITY_RESOLUTION, noise * max(spread(logit(scores)), 1), noise])
-    return np.array([noise * spread(scores, LOGIT_UNIT if decision.is_ranking else math.inf), 0, noise])
+    scale = spread(scores, LOGIT_UNIT if decision.is_ranking else math.inf)
+    if decision.clamp and scores.size:
+        # A long tail that the clamp cuts off, such as an exponential's, says nothing of the other scores' errors.
+        scale = min(scale, max(spread(clamped), _TAIL * float(np.median(np.abs(scores)))))
+    return np.array([noise * scale, 0, noise])

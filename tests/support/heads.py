@@ -353,3 +353,46 @@ def clipped_image(path):
 def rounded_image(path):
     body = "unit = Clip(raw, zero, one) scaled = Mul(unit, top) whole = Round(scaled) y = Cast<to = 2>(whole)"
     return _pixel_map(path, "uint8", body, zero=f32(0), one=f32(1), top=f32(255))
+
+
+def clipped_peaks(path):
+    """Compares the maxima with the scores, in CenterNet's order, after its clamp."""
+    body = """heat = Clip(chance, low, high) best = MaxPool<kernel_shape = [3, 3], pads = [1, 1, 1, 1]>(heat)
+        y = Equal(best, heat)"""
+    return _pixel_map(path, "bool", body, low=f32(1e-4), high=f32(1 - 1e-4))
+
+
+def at_least_the_best(path):
+    return _pixel_map(path, "bool", "best = ReduceMax<axes = [3]>(raw) y = GreaterOrEqual(raw, best)")
+
+
+def best_few(path, count=3):
+    body = """best, picks = TopK(raw, k) least = Gather<axis = 3>(best, last) y = GreaterOrEqual(raw, least)"""
+    return _pixel_map(path, "bool", body, k=i64([count]), last=i64([-1]))
+
+
+def any_active_channel(path):
+    body = """active = Relu(raw) total = ReduceSum(active, channels) any = Greater(total, zero)
+        y = Concat<axis = 1>(any, any, any)"""
+    return _pixel_map(path, "bool", body, channels=i64([1]), zero=f32(0))
+
+
+def scaled_signs(path):
+    body = "active = Max(raw, zero) scaled = Mul(active, gain) y = Sign(scaled)"
+    return _pixel_map(path, "float", body, zero=f32(0), gain=f32(3))
+
+
+def one_active_channel(path):
+    body = """active = Relu(raw) first, second, third = Split<axis = 1>(active) on = Greater(second, zero)
+        y = Concat<axis = 1>(on, on, on)"""
+    return _pixel_map(path, "bool", body, zero=f32(0))
+
+
+def shifted_grades(path):
+    body = "scaled = Mul(chance, top) whole = Round(scaled) shifted = Add(whole, top) y = Cast<to = 7>(shifted)"
+    return _pixel_map(path, "int64", body, top=f32(4))
+
+
+def far_cells(path, limit=1):
+    body = "steep = Mul(raw, gain) depth = Exp(steep) near = Clip(depth, zero, most) y = Greater(near, limit)"
+    return _pixel_map(path, "bool", body, gain=f32(6), zero=f32(0), most=f32(10), limit=f32(limit))

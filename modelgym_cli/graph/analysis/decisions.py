@@ -1,12 +1,22 @@
 """Finds the nodes that turn floats into a discrete choice, at which the smallest error can change the result."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
+import numpy as np
 import onnx_ir as ir
 
 from modelgym_cli.graph.analysis.magnitudes import Magnitudes, is_float
 from modelgym_cli.graph.analysis.output_layout import is_made_by
-from modelgym_cli.graph.editing import MATMULS_AND_CONVS, MOVES_VALUES, inputs_of, op_of
+from modelgym_cli.graph.editing import (
+    MATMULS_AND_CONVS,
+    MOVES_VALUES,
+    constant_array,
+    constant_scalar,
+    input_at,
+    inputs_of,
+    op_of,
+)
 
 RANKINGS = frozenset({"ArgMax", "ArgMin", "Hardmax", "TopK"})
 # The order of the rows that these pick, along the given axis of their indices, carries no meaning of its own.
@@ -15,6 +25,8 @@ COMPARISONS = frozenset({"Greater", "GreaterOrEqual", "Less", "LessOrEqual"})
 _ROUNDINGS = frozenset({"Ceil", "Floor", "QuantizeLinear", "Round", "Sign"})
 _CLAMPS = ("Clip", "Relu")
 _EXTREMA = frozenset({"GlobalMaxPool", "MaxPool", "ReduceMax", "ReduceMin"})
+# Of values that are not negative, these give zero only from zeros.
+_KEEPS_ZEROS = frozenset({"AveragePool", "Div", "GlobalAveragePool", "ReduceMean", "ReduceSum", "Resize", "Sqrt"})
 # The inputs that may hold a node's scores, where that is not just the first.
 _SCORE_SLOTS = {"NonMaxSuppression": [1]} | {op: [0, 1] for op in COMPARISONS}
 _KEEPS_ORDER = ("Cast", "Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze")
@@ -30,16 +42,23 @@ class Decision:
     scores: ir.Value
     """That input, or what `clamp` makes it from."""
     clamp: tuple[ir.Node, ...]
-    """A Relu or Clip before a threshold, and the nodes that pass its values on. What it clamps carries no error."""
+    """A clamp before a threshold, such as a Relu, and the nodes in between. What it clamps carries no error."""
     extremum: tuple[ir.Node, ...]
     """For a test for peaks, such as `x == MaxPool(x)`, the nodes that make its other input from the scores."""
     is_computed: bool
     """Whether the scores carry rounding error. The model's own input has none, nor has a rounding's result."""
     is_probability: bool
+    has_computed_limit: bool
+    """Whether the scores are compared with computed floats, such as their own median."""
 
     @property
     def is_ranking(self) -> bool:
         return self.node.op_type in RANKINGS
+
+    @property
+    def clamped(self) -> ir.Value:
+        """The scores after their clamp, if they have one."""
+        return self.clamp[0].outputs[0] if self.clamp else self.scores
 
     @property
     def axis(self) -> int:
@@ -96,7 +115,8 @@ def find_decisions(model: ir.Model) -> list[Decision]:
 
 def _decision_at(node: ir.Node, activations: set[ir.Value]) -> Decision:
     """Return the decision on the node's first input that carries rounding error, or else on its first input."""
-    decisions = (_decision_on(node, slot, activations) for slot in _score_slots(node))
+    slots = [slot for slot in _score_slots(node) if _extremum_beside(node, slot)] or _score_slots(node)
+    decisions = (_decision_on(node, slot, activations) for slot in slots)
     computed = next((decision for decision in decisions if decision.is_computed), None)
     return computed or replace(_decision_on(node, 0, activations), is_computed=False)
 
@@ -105,7 +125,7 @@ def _decision_on(node: ir.Node, slot: int, activations: set[ir.Value]) -> Decisi
     given = inputs_of(node)[slot]
     extremum = _extremum_beside(node, slot)
     is_threshold = not extremum and node.op_type not in (*RANKINGS, "NonMaxSuppression")
-    clamp = _clamp_before(given) if is_threshold else ()
+    clamp = _clamp_before(node, slot) if is_threshold else ()
     scores = inputs_of(clamp[0])[0] if clamp else given
     return Decision(
         node=node,
@@ -115,6 +135,7 @@ def _decision_on(node: ir.Node, slot: int, activations: set[ir.Value]) -> Decisi
         extremum=extremum,
         is_computed=_is_computed(scores, activations) and not (is_threshold and _is_rounded(scores)),
         is_probability=is_made_by(scores, "Sigmoid") or is_made_by(scores, "Softmax"),
+        has_computed_limit=node.op_type in COMPARISONS and _is_computed(inputs_of(node)[1 - slot], activations),
     )
 
 
@@ -122,35 +143,67 @@ def _score_slots(node: ir.Node) -> list[int]:
     if not _tests_equality(node):
         return _SCORE_SLOTS.get(node.op_type, [0])
     # Computed floats are exactly equal only where a clamp or a maximum has made them so.
-    inputs = inputs_of(node)
-    return [slot for slot, value in enumerate(inputs) if _clamp_before(value) or _extremum_beside(node, slot)]
+    return [slot for slot in range(len(node.inputs)) if _clamp_before(node, slot) or _extremum_beside(node, slot)]
 
 
-def _passed_along(value: ir.Value) -> list[ir.Node]:
-    """Return the nodes that only move or select this tensor's values, in order, after the node that computes them."""
+def _passed_along(value: ir.Value, also: Callable[[ir.Node], bool] = lambda _: False) -> list[ir.Node]:
+    """Return the nodes that only move or select this tensor's values, in order, after the node that computes them.
+
+    The nodes for which `also` is true count as moving their first input.
+    """
     path: list[ir.Node] = []
-    while (node := value.producer()) is not None and len(node.outputs) == 1:
+    while (node := value.producer()) is not None and (value.index() == 0 or op_of(node) == "Split"):
         path.insert(0, node)
-        if op_of(node) not in MOVES_VALUES | _EXTREMA:
+        if op_of(node) not in MOVES_VALUES | _EXTREMA and not also(node):
             break
         value = inputs_of(node)[0]
     return path
 
 
-def _clamp_before(value: ir.Value) -> tuple[ir.Node, ...]:
-    path = _passed_along(value)
-    return tuple(path) if path and op_of(path[0]) in _CLAMPS else ()
+def _clamp_before(node: ir.Node, slot: int) -> tuple[ir.Node, ...]:
+    """Return the clamp that this input comes from, and the nodes in between."""
+    given = inputs_of(node)[slot]
+    path = _passed_along(given)
+    if path and op_of(path[0]) in _CLAMPS:
+        return tuple(path)
+    # Whether a scaled or summed Relu is zero depends only on the signs of the Relu's input.
+    path = _passed_along(given, _keeps_zeros)
+    return tuple(path) if path and _rectifies(path[0]) and _decides_at_zero(node, slot) else ()
+
+
+def _keeps_zeros(node: ir.Node) -> bool:
+    if op_of(node) == "Mul":
+        # Another computed factor could have close calls of its own.
+        return op_of(inputs_of(node)[1].producer()) in ("", "Cast", "Constant", "Sigmoid")
+    return op_of(node) in _KEEPS_ZEROS
+
+
+def _rectifies(node: ir.Node) -> bool:
+    if op_of(node) in ("Clip", "Max"):
+        return constant_scalar(input_at(node, 1)) == 0
+    return op_of(node) == "Relu"
+
+
+def _decides_at_zero(node: ir.Node, slot: int) -> bool:
+    if node.op_type in COMPARISONS | {"Equal"}:
+        return constant_scalar(node.inputs[1 - slot]) == 0
+    return node.op_type == "Sign" or _tests_equality(node)
 
 
 def _is_rounded(value: ir.Value) -> bool:
     """Return whether a tensor holds whole numbers. The node that rounded them has the close calls."""
-    path = _passed_along(value)
+    path = _passed_along(value, _keeps_whole)
     return bool(path) and op_of(path[0]) in _ROUNDINGS
 
 
+def _keeps_whole(node: ir.Node) -> bool:
+    term = constant_array(node.inputs[1]) if op_of(node) in ("Add", "Mul", "Sub") else None
+    return term is not None and np.array_equal(term, np.round(term))
+
+
 def _extremum_beside(node: ir.Node, slot: int) -> tuple[ir.Node, ...]:
-    """If an Equal compares this input with its own maxima or minima, return the nodes that find those, in order."""
-    if op_of(node) != "Equal":
+    """If a node compares this input with its own maxima or minima, return the nodes that find those, in order."""
+    if op_of(node) not in COMPARISONS | {"Equal"}:
         return ()
     scores, other = inputs_of(node)[slot], inputs_of(node)[1 - slot]
     path = _passed_along(other)

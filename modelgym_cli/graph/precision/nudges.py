@@ -76,20 +76,28 @@ class _Nodes:
         """Add a node. A Python float among the inputs becomes an fp32 constant, and an integer an int64 one."""
         return self._editor.before(self._anchor, op, [self._value(each) for each in inputs], "nudge", dtype, attributes)
 
-    def copies(self, chain: Sequence[ir.Node], value: ir.Value) -> ir.Value:
-        """Add nodes that do to this tensor what the chain does to its first input."""
-        for node in chain:
+    def copies(self, chain: Sequence[ir.Node], value: ir.Value, end: ir.Value) -> ir.Value:
+        """Add nodes that do to this tensor what the chain does to its first input to make `end`."""
+        results = [*(inputs_of(node)[0] for node in chain[1:]), end]
+        for node, result in zip(chain, results, strict=False):
             attributes = {name: attribute.value for name, attribute in node.attributes.items()}
-            value = self(node.op_type, value, *node.inputs[1:], **attributes)
+            outputs = self._outputs(node.op_type, [value, *node.inputs[1:]], attributes, len(node.outputs))
+            value = outputs[result.index() or 0]
+            value.dtype = _FP32
         return value
 
     def top_indices(self, scores: ir.Value, count: Any, axis: int, largest: int) -> ir.Value:
-        node = ir.node("TopK", [scores, self._value(count)], {"axis": axis, "largest": largest}, num_outputs=2)
+        return self._outputs("TopK", [scores, self._value(count)], {"axis": axis, "largest": largest}, 2)[1]
+
+    def _outputs(
+        self, op: str, inputs: list[ir.Value | None], attributes: dict[str, Any], count: int
+    ) -> Sequence[ir.Value]:
+        node = ir.node(op, inputs, attributes, num_outputs=count)
         for output in node.outputs:
             output.name = self._editor.fresh("nudge")
-        node.name = self._editor.fresh("nudge/TopK")
+        node.name = self._editor.fresh(f"nudge/{op}")
         self._anchor.prepend(node)
-        return node.outputs[1]
+        return node.outputs
 
     def _value(self, given: Any) -> ir.Value | None:
         if given is None or isinstance(given, ir.Value):
@@ -117,9 +125,10 @@ def _nudge(add: _Nodes, decision: Decision, coefficients: ir.Value, second_round
 
 def _nudge_threshold(add: _Nodes, decision: Decision, width: ir.Value) -> None:
     node = decision.node
-    nudged = add.copies(decision.clamp, add("Add", decision.scores, width))
+    nudged = add.copies(decision.clamp, add("Add", decision.scores, width), inputs_of(node)[decision.slot])
     if node.op_type in COMPARISONS and not decision.clamp:
-        nudged = add("Where", _set_to_threshold(add, node), decision.scores, nudged)
+        is_exact = _is_own_limit(add, decision, width) if decision.has_computed_limit else _set_to_threshold(add, node)
+        nudged = add("Where", is_exact, decision.scores, nudged)
     node.replace_input_with(decision.slot, nudged)
 
 
@@ -139,6 +148,24 @@ def _set_to_threshold(add: _Nodes, comparison: ir.Node) -> ir.Value:
     return add("And", is_equal, add("Greater", share, _EQUAL_BY_CHANCE, dtype=_BOOL), dtype=_BOOL)
 
 
+def _is_own_limit(add: _Nodes, decision: Decision, width: ir.Value) -> ir.Value:
+    """Return which scores are their own limit, as the k-th best is, with no rival that could take their place."""
+    node, scores = decision.node, decision.scores
+    limit = inputs_of(node)[1 - decision.slot]
+    # Only a rival with the other result changes anything by taking that place.
+    rivals_lie_below = (node.op_type in ("GreaterOrEqual", "Less")) == (decision.slot == 0)
+    gap = add("Sub", limit, scores) if rivals_lie_below else add("Sub", scores, limit)
+    is_equal = add("Equal", gap, 0.0, dtype=_BOOL)
+    is_near = add("Less", gap, add("Mul", add("Abs", width), 2.0), dtype=_BOOL)
+    is_rival = add("And", is_near, add("Greater", gap, 0.0, dtype=_BOOL), dtype=_BOOL)
+    # Scores share a limit along the axes that it is broadcast over.
+    ones = add("Expand", 1, add("Shape", add("Shape", gap, dtype=_INT64), dtype=_INT64), dtype=_INT64)
+    is_shared = add("Equal", add("Shape", add("Expand", limit, ones), dtype=_INT64), 1, dtype=_BOOL)
+    axes = add("Reshape", add("NonZero", is_shared, dtype=_INT64), [-1], dtype=_INT64)
+    rivals = add("ReduceSum", add("Cast", is_rival, to=_FP32.value), axes, noop_with_empty_axes=1)
+    return add("And", is_equal, add("Equal", rivals, 0.0, dtype=_BOOL), dtype=_BOOL)
+
+
 def _nudge_peaks(add: _Nodes, decision: Decision, width: ir.Value) -> None:
     """A positive width makes peaks of a peak's close rivals. A negative one lets them take its place."""
     node, scores = decision.node, decision.scores
@@ -148,7 +175,7 @@ def _nudge_peaks(add: _Nodes, decision: Decision, width: ir.Value) -> None:
     penalty = add("Mul", add("Min", width, 0.0), -2.0 if finds_minima else 2.0)
     is_peak = add("Equal", *node.inputs, dtype=_BOOL)
     held_back = add("Where", is_peak, add("Add", scores, penalty), scores)
-    best = add.copies(decision.extremum, held_back)
+    best = add.copies(decision.extremum, held_back, inputs_of(node)[1 - decision.slot])
     is_near = add("Less", add("Abs", add("Sub", best, scores)), reach, dtype=_BOOL)
     node.replace_input_with(decision.slot, add("Where", is_near, best, held_back))
     node.replace_input_with(1 - decision.slot, best)

@@ -55,6 +55,14 @@ KINDS = {
     heads.clipped_image: ["discrete"],
     heads.rounded_image: ["discrete"],
     heads.wrapped_angles: ["values"],
+    heads.clipped_peaks: ["discrete"],
+    heads.at_least_the_best: ["discrete"],
+    heads.best_few: ["discrete"],
+    heads.any_active_channel: ["discrete"],
+    heads.scaled_signs: ["discrete"],
+    heads.one_active_channel: ["discrete"],
+    heads.shifted_grades: ["discrete"],
+    heads.far_cells: ["discrete"],
 }
 
 
@@ -118,6 +126,12 @@ def test_a_failure_names_what_a_user_would_see(fault, cause):
         heads.positive_cells,
         heads.active_regions,
         heads.kept_cells,
+        heads.clipped_peaks,
+        heads.at_least_the_best,
+        heads.best_few,
+        heads.any_active_channel,
+        heads.scaled_signs,
+        heads.one_active_channel,
     ],
 )
 def test_values_that_the_graph_sets_to_the_boundary_are_no_close_calls(make, fill):
@@ -136,8 +150,18 @@ def test_a_black_pixels_close_calls_do_not_wrap_around_to_white(make):
     assert not verify(path, faults.Planted(path, faults.output(lambda y: np.where(y == 0, np.uint8(128), y))))
 
 
-def test_a_cast_of_whole_numbers_has_no_close_calls():
-    path = heads.grades("m.onnx")
+@pytest.mark.parametrize("count", [2, 4])
+def test_a_score_that_is_its_own_limit_is_no_close_call_without_a_rival(count):
+    assert not verify(heads.best_few("m.onnx"), faults.Planted(heads.best_few("other.onnx", count)))
+
+
+def test_a_tail_that_a_clamp_cuts_off_does_not_widen_the_close_calls():
+    assert not verify(heads.far_cells("m.onnx"), faults.Planted(heads.far_cells("other.onnx", limit=3)))
+
+
+@pytest.mark.parametrize("make", [heads.grades, heads.shifted_grades])
+def test_a_cast_of_whole_numbers_has_no_close_calls(make):
+    path = make("m.onnx")
     assert not verify(path, faults.Planted(path, faults.output(lambda y: np.maximum(y - 1, 0))))
 
 
