@@ -12,6 +12,7 @@ QUICK_TESTS = [
     *("tests/graph/precision/test_foreign_qdq.py", "tests/graph/speed/test_scales.py"),
     *("tests/data/test_numpy_files.py", "tests/tasks/test_detection.py", "tests/api/test_doctor.py"),
     *("tests/test_public_api.py", "tests/api/evaluate/test_gate.py", "tests/reports"),
+    "tests/api/verify/test_answers.py",
 ]
 IMPORT_EVERY_MODULE = """
 import importlib, pkgutil, modelgym_cli
@@ -26,7 +27,7 @@ for module in pkgutil.walk_packages(modelgym_cli.__path__, "modelgym_cli."):
 )
 def test_the_core(home, version, resolution, numpy):
     environment = Environment(home, version)
-    extras = ("--extra", "data", "--extra", "rtx-cu12")
+    extras = ("--extra", "data", "--extra", "ray", "--extra", "rtx-cu12")
     environment.install("--resolution", resolution, "-r", ROOT / "pyproject.toml", *extras)
     environment.install("pytest", "hypothesis")
     assert environment.run("python", "-c", "import numpy; print(numpy.__version__)").startswith(numpy + ".")
