@@ -150,7 +150,7 @@ class ImageReader:
         rows = batch.transpose(0, 2, 3, 1) if self._is_channels_first else batch
         for row, image in zip(rows, prepared, strict=True):
             self._write(image, row)
-        feed = {self._spec.name: batch.astype(self._spec.dtype, copy=False)}
+        feed: Feed = {self._spec.name: batch.astype(self._spec.dtype, copy=False)}
         if self._mask:
             feed[self._mask.name] = np.stack([_pixel_mask(image, self._mask) for image in prepared])
         return feed

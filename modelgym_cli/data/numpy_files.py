@@ -31,8 +31,11 @@ class _ArrayStream:
 
     def __init__(self, file: IO[bytes]) -> None:
         version = np.lib.format.read_magic(file)
-        read_header = np.lib.format.read_array_header_1_0 if version == (1, 0) else np.lib.format.read_array_header_2_0
-        self.shape, is_column_major, self._dtype = read_header(file)
+        if version == (1, 0):
+            header = np.lib.format.read_array_header_1_0(file)
+        else:
+            header = np.lib.format.read_array_header_2_0(file)
+        self.shape, is_column_major, self._dtype = header
         if self._dtype.hasobject:
             raise ValueError("it holds pickled objects, which mgym never loads")
         self._file = file

@@ -153,7 +153,7 @@ class _TopClasses(Answers):
         offset = np.broadcast_to(0.0, scores.shape) if layout.offset is None else layout.offset
         by_sample = (_rows_of_classes(array, expected.mask) for array in (scores, actual[self._output], offset))
         for want, got, constant in zip(*by_sample, strict=True):
-            rows = np.arange(len(want))
+            rows: Array = np.arange(len(want))
             if is_sigmoid:
                 # Where every class is near zero, the answer is "none of them".
                 rows = np.flatnonzero(np.maximum(want.max(axis=1), got.max(axis=1)) >= NEAR_ZERO)

@@ -60,7 +60,8 @@ def _as_probabilities(scores: Array, source_scores: Array) -> Array:
         powers = np.exp(scores - scores.max(axis=-1, keepdims=True))
         probabilities: Array = powers[..., :last_class] / powers.sum(axis=-1, keepdims=True)
         return probabilities
-    return 0.5 + 0.5 * np.tanh(scores / 2)
+    sigmoids: Array = 0.5 + 0.5 * np.tanh(scores / 2)
+    return sigmoids
 
 
 def without_strays(expected: Detections, actual: Detections) -> Array:

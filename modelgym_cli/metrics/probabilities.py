@@ -55,6 +55,7 @@ def _is_mask(probabilities: Array) -> bool:
 def _edges(probabilities: Array) -> Array:
     """Mark each pixel unless it and its eight neighbours are all near 0, or all near 1."""
     margins = [(0, 0)] * (probabilities.ndim - 2) + [(1, 1), (1, 1)]
-    neighbours = sliding_window_view(np.pad(probabilities, margins, "edge"), (3, 3), axis=(-2, -1))
+    columns = sliding_window_view(np.pad(probabilities, margins, "edge"), 3, axis=-2)
+    neighbours = sliding_window_view(columns, 3, axis=-2)
     is_edge: Array = (neighbours.max(axis=(-2, -1)) >= NEAR_ZERO) & (neighbours.min(axis=(-2, -1)) <= 1 - NEAR_ZERO)
     return is_edge

@@ -18,6 +18,7 @@ from modelgym_cli.metrics.quality import ranking
 from modelgym_cli.metrics.quality.metric import Metric
 from modelgym_cli.settings.tasks import TaskName
 from modelgym_cli.tensors.batching import chunks
+from modelgym_cli.tensors.feeds import Array
 
 _DEPTH = 10
 _FULL_DEPTH = 1000
@@ -90,8 +91,8 @@ class Retrieval(Scorer):
         """Keep each query's best documents so far, so that the corpus's vectors are never all in memory."""
         queries, documents = self._collection.queries, self._collection.documents
         vectors = unit_length(np.stack(list(answering(model, queries.values(), len(queries), f"{title}: queries"))))
-        best = np.zeros((len(queries), 0), np.int64)
-        scores = np.zeros((len(queries), 0), np.float32)
+        best: Array = np.zeros((len(queries), 0), np.int64)
+        scores: Array = np.zeros((len(queries), 0), np.float32)
         is_finite = np.ones(len(queries), bool)
         embedded = answering(model, documents.values(), len(documents), f"{title}: documents")
         for number, block in enumerate(chunks(embedded, _DOCUMENTS_AT_ONCE)):

@@ -14,6 +14,7 @@ from numpy.typing import ArrayLike
 
 from modelgym_cli.settings.precision import Precision
 from modelgym_cli.settings.shapes import AxisRange, ShapeSettings
+from modelgym_cli.tensors.feeds import Array
 
 _WIDTH = 256
 _DEPTH = 1024
@@ -44,7 +45,7 @@ class _Writer:
         self._weights.append(onnx.numpy_helper.from_array(array, f"weight_{len(self._weights)}"))
         return self._weights[-1].name
 
-    def normal(self, *shape: int, scale: float = 1.0, mean: float = 0.0) -> np.ndarray:
+    def normal(self, *shape: int, scale: float = 1.0, mean: float = 0.0) -> Array:
         return mean + scale * self._rng.standard_normal(shape, np.float32)
 
     def weight(self, *shape: int, scale: float = 0.1, mean: float = 0.0) -> str:
@@ -72,7 +73,7 @@ class _Writer:
     def count(self, start: str, end: str) -> str:
         return self.op("Range", start, end, self.constant(1))
 
-    def embed(self, table: np.ndarray, positions: str) -> str:
+    def embed(self, table: Array, positions: str) -> str:
         words = self.op("Gather", self.constant(table), "input_ids")
         return self.op("Add", words, self.op("Gather", self.weight(_POSITIONS, _WIDTH, scale=0.3), positions))
 

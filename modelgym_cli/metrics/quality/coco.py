@@ -46,7 +46,7 @@ class _ClassCurves:
         self._true_images = np.array(counted, np.int64)
         images: list[int] = []
         scores: list[float] = []
-        outcomes = [np.zeros((2, len(_IOU_THRESHOLDS), 0), bool)]
+        outcomes: list[Array] = [np.zeros((2, len(_IOU_THRESHOLDS), 0), bool)]
         for image, objects in found.items():
             best_first = sorted(objects, key=lambda each: -each["score"])[:_MOST_BOXES]
             images += [image] * len(best_first)

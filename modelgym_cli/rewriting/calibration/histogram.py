@@ -30,7 +30,7 @@ class Histogram:
         if not self._largest:
             return
         self._grow_to_fit()
-        values = magnitudes.ravel()
+        values: Array = magnitudes.ravel()
         stride = _stride(values.size)
         if stride > 1:
             # Every large value is counted, since the tail decides the range. The bulk is sampled.
