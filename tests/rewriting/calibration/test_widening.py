@@ -16,6 +16,8 @@ WIDTH = 32
 WEIGHTS = {f"w{index}": normal(WIDTH, WIDTH, seed=index, scale=WIDTH**-0.5) for index in range(6)}
 CONSTANTS = {
     "offset": 900 + normal(WIDTH, seed=7),
+    # ONNX Runtime 1.23 takes a variance from the sum of squares, so on a larger mean its own fp32 result is noise.
+    "mean": 260 + normal(WIDTH, seed=7),
     "near_w2": WEIGHTS["w2"] + normal(WIDTH, WIDTH, seed=8, scale=1e-3),
     "steep": f32(300),
     "ones": np.ones(WIDTH, np.float32),
@@ -75,7 +77,7 @@ def test_only_the_nodes_of_a_cancellation_are_widened(precision):
             id="near-equal products",
         ),
         pytest.param(
-            "up = Add(b, offset) c = LayerNormalization(up, ones)", {"up", "c"}, id="small differences on a large mean"
+            "up = Add(b, mean) c = LayerNormalization(up, ones)", {"up", "c"}, id="small differences on a large mean"
         ),
         pytest.param(
             """up = Add(b, offset) down = Sub(up, offset) between = MatMul(down, w2) soft = Tanh(between)
