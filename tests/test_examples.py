@@ -24,11 +24,13 @@ def run(script, *arguments):
     return json.loads(next(Path("out").glob("*.engine.json")).read_text())
 
 
+@pytest.mark.slow
 @pytest.mark.hub
 def test_text_model():
     assert len(run("text_model.sh")["profiles"]) == 3
 
 
+@pytest.mark.slow
 def test_int8_classifier():
     model = checkpoints.save("model", "resnet")
     (model / "preprocessor_config.json").write_text(json.dumps({"size": 64, "image_mean": 0.5, "image_std": 0.5}))

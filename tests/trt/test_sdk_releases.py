@@ -78,11 +78,14 @@ def install_bindings(requirement, major, folder):
         subprocess.run(command, input=source, check=True)
 
 
-@pytest.mark.parametrize("requirement", BINDINGS)
+@pytest.mark.parametrize(
+    "requirement", [*(pytest.param(older, marks=pytest.mark.slow) for older in BINDINGS[:-1]), BINDINGS[-1]]
+)
 def test_release(tmp_path, requirement):
     run_on_stand_in(OF_THE_BINDINGS, requirement, tmp_path)
 
 
+@pytest.mark.slow
 def test_commands_that_run_engines(tmp_path):
     run_on_stand_in(OF_THE_COMMANDS, BINDINGS[-1], tmp_path)
 
