@@ -18,7 +18,6 @@ from modelgym_cli.data.text import Truncation, tokenized
 from modelgym_cli.data.text_records import read_records
 from modelgym_cli.data.tool_files import read_polygraphy, read_test_data_set
 from modelgym_cli.errors import InputError
-from modelgym_cli.files.folders import files_under
 from modelgym_cli.files.stdin import STDIN, keep_stdin
 from modelgym_cli.settings.data import DataOptions, DataSource
 from modelgym_cli.settings.shapes import AxisRange
@@ -108,15 +107,12 @@ class SampleReader:
 
     def _sample_counts(self, path: Path) -> Iterable[int]:
         """Return the number of samples in each file, row or batch."""
-        if folders := _test_data_sets(path):
-            feeds = self._read_test_data_sets(folders)
-        else:
-            kind, files = find_samples(path)
-            if kind in (Kind.IMAGES, Kind.AUDIO):
-                return [len(files)]
-            if kind is Kind.TEXT:
-                return (1 for file in files for _ in read_records(file, self.options.column))
-            feeds = self._read_files(kind, files)
+        kind, files = find_samples(path, model_zoo=True)
+        if kind in (Kind.IMAGES, Kind.AUDIO):
+            return [len(files)]
+        if kind is Kind.TEXT:
+            return (1 for file in files for _ in read_records(file, self.options.column))
+        feeds = self._read_files(kind, files)
         return (batch_size(self.signature, shapes_of(self._as_feed(feed, str(path)))) or 1 for feed in feeds)
 
     def _raw_samples(self, source: DataSource) -> Iterable[Any]:
@@ -146,9 +142,9 @@ class SampleReader:
         if path == STDIN:
             # Calibration and checks may go through their samples more than once.
             keep_stdin()
-        elif folders := _test_data_sets(path):
-            return self._read_test_data_sets(folders)
-        kind, files = find_samples(path)
+        kind, files = find_samples(path, model_zoo=True)
+        if kind is Kind.MODEL_ZOO:
+            return self._read_files(kind, files)
         # For an engine with a uint8 input, the options for images also say what its arrays of pixels stand for.
         used = _OPTIONS_USED.get(Kind.IMAGES if self.io.image else kind, ())
         for name, value in vars(self.options).items():
@@ -156,12 +152,10 @@ class SampleReader:
                 _log.warning("--%s has no effect on %s, which holds %s.", name, path, kind)
         return self._read_files(kind, _interleave_folders(files))
 
-    def _read_test_data_sets(self, folders: Sequence[Path]) -> Iterator[Feed]:
-        inputs = self.removed.among or self.signature.inputs
-        return (read_test_data_set(folder, inputs) for folder in folders)
-
     def _read_files(self, kind: Kind, files: Sequence[Path]) -> Iterator[Feed]:
         inputs = self.signature.inputs
+        if kind is Kind.MODEL_ZOO:
+            return (read_test_data_set(folder, self.removed.among or inputs) for folder in files)
         if kind is Kind.ARRAYS:
             check_frozen_arrays(files, self.removed)
             rows = batch_range(per_sample_inputs(inputs), self.batch)
@@ -179,12 +173,6 @@ class SampleReader:
             return audio_batches(files, self.signature, self.processor, batch, self.ranges)
         records = itertools.chain.from_iterable(read_records(file, self.options.column) for file in files)
         return tokenized(records, self.signature, self.processor, batch, self.ranges, self._truncation)
-
-
-def _test_data_sets(path: Path) -> list[Path]:
-    """Return the folders under this path that hold inputs as the ONNX model zoo stores them."""
-    files = files_under(path) if path.is_dir() else []
-    return sorted(file.parent for file in files if file.name == "input_0.pb")
 
 
 def _interleave_folders(files: Sequence[Path]) -> list[Path]:

@@ -25,6 +25,7 @@ class Kind(StrEnum):
     AUDIO = "audio"
     TEXT = "text"
     POLYGRAPHY = "polygraphy"
+    MODEL_ZOO = "model zoo"
 
 
 # In a folder the first kind present is the data, so a labels.txt beside images is passed over.
@@ -46,11 +47,14 @@ _FORMATS = (
 )
 
 
-def find_samples(path: Path) -> tuple[Kind, list[Path]]:
-    """Return the kind of samples that a file or a folder holds, and the files of that kind in sorted order."""
+def find_samples(path: Path, *, model_zoo: bool = False) -> tuple[Kind, list[Path]]:
+    """Return the kind of samples that a file or a folder holds, and the files of that kind in sorted order.
+
+    With `model_zoo`, any folders that hold inputs as the ONNX model zoo stores them are returned instead.
+    """
     if path == STDIN:
         return Kind.TEXT, [path]
-    kind, files = _sample_files_in(path) if path.is_dir() else (_kind_of(path), [path])
+    kind, files = _sample_files_in(path, model_zoo) if path.is_dir() else (_kind_of(path), [path])
     if kind is Kind.POLYGRAPHY and _holds_text(files[0]):
         return Kind.TEXT, files
     return kind, _one_data_set(path, files) if kind is Kind.TEXT else files
@@ -86,11 +90,13 @@ def _kind_of(path: Path) -> Kind:
     raise InputError(f"mgym does not read samples from a file like {path}.", _FORMATS)
 
 
-def _sample_files_in(folder: Path) -> tuple[Kind, list[Path]]:
+def _sample_files_in(folder: Path, model_zoo: bool) -> tuple[Kind, list[Path]]:
     """Return the kind of samples that a folder and its subfolders hold, and the files of that kind."""
+    found = files_under(folder)
+    if model_zoo and (sets := sorted(file.parent for file in found if file.name == "input_0.pb")):
+        return Kind.MODEL_ZOO, sets
     # A zip archive from macOS keeps each file's resource fork under __MACOSX.
-    found = [file for file in files_under(folder) if "__MACOSX" not in file.relative_to(folder).parts]
-    files = [file for file in found if file.is_file()]
+    files = [file for file in found if "__MACOSX" not in file.relative_to(folder).parts]
     for kind, suffixes in _SUFFIXES.items():
         chosen = [file for file in files if file.suffix.lower() in suffixes]
         if not chosen:

@@ -48,4 +48,4 @@ def data_files(source: DataSource | None) -> list[Path]:
         return []
     path = Path(source)
     inside = files_under(path) if path.is_dir() else []
-    return [path, *(file for file in inside if file.is_file() and _OUTPUT_SUFFIXES.isdisjoint(file.suffixes))]
+    return [path, *(file for file in inside if _OUTPUT_SUFFIXES.isdisjoint(file.suffixes))]

@@ -1,7 +1,9 @@
+import os
 from pathlib import Path
 
 from PIL import Image
 
+from modelgym_cli import calibrate
 from modelgym_cli.files.folders import files_under
 from tests.data.reading import read
 from tests.support import graphs
@@ -13,12 +15,13 @@ def test_links_are_followed_unless_they_lead_back():
         Path(name).touch()
     for link, target in {"dog": "../elsewhere", "latest": ".", "cat/all": "..", "broken": "gone"}.items():
         Path("data", link).symlink_to(target)
+    os.mkfifo("data/pipe")
     assert files_under(Path("data")) == [Path("data/cat/a.png"), Path("data/dog/b.png")]
 
 
-def test_a_folder_that_cannot_be_read_is_named_and_left_out(monkeypatch, caplog):
+def test_a_folder_that_cannot_be_read_is_named_once_and_left_out(monkeypatch, caplog):
     Path("data/lost+found").mkdir(parents=True)
-    Path("data/a.png").touch()
+    graphs.write_samples("data/a.npz", graphs.mlp("m.onnx"))
     iterdir = Path.iterdir
 
     def refuse(folder):
@@ -28,8 +31,9 @@ def test_a_folder_that_cannot_be_read_is_named_and_left_out(monkeypatch, caplog)
         return iterdir(folder)
 
     monkeypatch.setattr(Path, "iterdir", refuse)
-    assert files_under(Path("data")) == [Path("data/a.png")]
-    assert "data/lost+found is left out" in caplog.text
+    assert files_under(Path("data")) == [Path("data/a.npz")]
+    calibrate("m.onnx", data="data")
+    assert caplog.text.count("data/lost+found is left out") == 1
 
 
 def test_samples_in_a_linked_subfolder_are_read_and_never_overwritten(mgym):
