@@ -115,9 +115,9 @@ def find_decisions(model: ir.Model) -> list[Decision]:
 
 def _decision_at(node: ir.Node, activations: set[ir.Value]) -> Decision:
     """Return the decision on the node's first input that carries rounding error, or else on its first input."""
-    slots = [slot for slot in _score_slots(node) if _extremum_beside(node, slot)] or _score_slots(node)
-    decisions = (_decision_on(node, slot, activations) for slot in slots)
-    computed = next((decision for decision in decisions if decision.is_computed), None)
+    decisions = [_decision_on(node, slot, activations) for slot in _score_slots(node)]
+    peaks = [decision for decision in decisions if decision.extremum]
+    computed = next((decision for decision in peaks or decisions if decision.is_computed), None)
     return computed or replace(_decision_on(node, 0, activations), is_computed=False)
 
 

@@ -19,7 +19,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from modelgym_cli.graph.analysis.decisions import COMPARISONS, ROW_AXES, Decision, ancestors, picks_rows
+from modelgym_cli.graph.analysis.decisions import COMPARISONS, ROW_AXES, Decision, picks_rows
 from modelgym_cli.graph.editing import Editor, input_at, inputs_of, op_of, swap_names
 
 _BOOL, _FP32, _INT64 = ir.DataType.BOOL, ir.DataType.FLOAT, ir.DataType.INT64
@@ -50,8 +50,11 @@ def add_nudges(model: ir.Model, decisions: Sequence[Decision]) -> Controls:
     second_round = new_input("nudge.second_round", _FP32, [])
     reverse = new_input("nudge.reverse", _BOOL, [])
     pickers = list(filter(picks_rows, model.graph))
-    deciding = {decision.node for decision in decisions}
-    casts = [node for node in model.graph if op_of(node) == "Cast" and deciding & ancestors([node])]
+    decided = {decision.node for decision in decisions}
+    for node in model.graph:
+        if not decided.isdisjoint(node.predecessors()):
+            decided.add(node)
+    casts = [node for node in model.graph if op_of(node) == "Cast" and node in decided]
     widths = {}
     for decision in decisions:
         if decision.scores.dtype == _FP32:
