@@ -60,20 +60,20 @@ class TensorRTBuilder:
             keywords.update(min_batch=batch_size, opt_batch=batch_size, max_batch=batch_size)
         _refuse_unknown(keywords)
 
-        self.settings = replace(settings or BuilderSettings(), **_fields_of(BuilderSettings, keywords))
+        self.settings = replace(settings or BuilderSettings(), **_keywords_for(BuilderSettings, keywords))
 
         if not isinstance(precision, PrecisionSettings):
             default = Precision.NONE if self.settings.strongly_typed else Precision.FP16
             precision = PrecisionSettings(Precision(precision or default))
-        self.precision = replace(precision, **_fields_of(PrecisionSettings, keywords))
+        self.precision = replace(precision, **_keywords_for(PrecisionSettings, keywords))
 
         if isinstance(profiles, ShapeProfile):
             profiles = [profiles]
-        shapes = replace(shapes or ShapeSettings(), **_fields_of(ShapeSettings, keywords))
+        shapes = replace(shapes or ShapeSettings(), **_keywords_for(ShapeSettings, keywords))
         self.shapes = replace(shapes, profiles=(*shapes.profiles, *profiles))
 
-        self.io = IoSettings(**_fields_of(IoSettings, keywords))
-        self.edits = ModelEdits(**_fields_of(ModelEdits, keywords))
+        self.io = IoSettings(**_keywords_for(IoSettings, keywords))
+        self.edits = ModelEdits(**_keywords_for(ModelEdits, keywords))
         self.meta = {str(key): str(value) for key, value in (meta or {}).items()}
         self.sdk = sdk
         self.device = device
@@ -152,6 +152,6 @@ def _refuse_unknown(keywords: Mapping[str, Any]) -> None:
             raise InputError(f"TensorRTBuilder has no setting '{name}'.", choices_hint(name, known, "Settings"))
 
 
-def _fields_of(group: Any, keywords: Mapping[str, Any]) -> dict[str, Any]:
+def _keywords_for(group: Any, keywords: Mapping[str, Any]) -> dict[str, Any]:
     """Return the keywords that set a field of this dataclass."""
     return {field.name: keywords[field.name] for field in fields(group) if keywords.get(field.name) is not None}

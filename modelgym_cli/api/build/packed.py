@@ -1,4 +1,7 @@
-"""Chooses a packed engine's profiles, and describes it in its manifest as the padded model that it stands for."""
+"""Chooses the profiles for `--pack`, which puts several texts in each fixed-length row in place of padding them.
+
+The ladder is the list of row counts that get a static profile each. The manifest still shows the padded model.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -15,7 +18,7 @@ from modelgym_cli.tensors.signature import Signature, TensorSpec
 
 # The ladder's lowest row counts, after which they double. Each costs build time, so there are few. A batch that lies
 # between two high ones is split into two runs.
-_LOW_STEPS = (1, 4, 8, 12, 16)
+_FIRST_STEPS = (1, 4, 8, 12, 16)
 _USUAL_TEXTS_IN_A_ROW = 4
 # Texts that are shorter than this on average leave rows unfilled.
 _SHORTEST_MEAN_LENGTH = 8
@@ -30,7 +33,6 @@ class PackedBuild:
     """The profile that the model would have had, whose batch sizes now count rows."""
     row_length: int
     ladder: tuple[int, ...]
-    """The row counts that get a profile of their own."""
 
     @classmethod
     def of(cls, spec: BuildSpec, source: Signature, profiles: Sequence[Profile]) -> Self:
@@ -43,21 +45,22 @@ class PackedBuild:
     def plan_profiles(self, packed: Signature) -> list[Profile]:
         """Return the plan's profiles: one for any number of rows, and then the ladder's."""
         bounds = _bounds_of(self.general)
-        ranges = [(1, bounds.opt[0], bounds.max[0]), *((rows, rows, rows) for rows in self.ladder)]
+        ranges = [(1, bounds.opt[0], bounds.max[0])]
+        ranges += [(rows, rows, rows) for rows in self.ladder]
         return [{spec.name: self._input_bounds(spec, rows) for spec in packed.inputs} for rows in ranges]
 
     def as_padded(self, manifest: Manifest) -> Manifest:
         """Give the plan's manifest the source's tensors, and a profile whose batch sizes count texts."""
-        most = _bounds_of(self.general).max[0]
+        max_rows = _bounds_of(self.general).max[0]
         record = PackingRecord(
             row_length=self.row_length,
-            max_rows=most,
+            max_rows=max_rows,
             ladder=self.ladder,
             inputs=manifest.inputs,
             outputs=manifest.outputs,
         )
         profile = {
-            name: replace(bounds, min=(1, bounds.min[1]), max=(most * _USUAL_TEXTS_IN_A_ROW, self.row_length))
+            name: replace(bounds, min=(1, bounds.min[1]), max=(max_rows * _USUAL_TEXTS_IN_A_ROW, self.row_length))
             for name, bounds in self.general.items()
         }
         return replace(
@@ -65,11 +68,13 @@ class PackedBuild:
         )
 
     def _input_bounds(self, spec: TensorSpec, counts: tuple[int, int, int]) -> ShapeProfile:
+        """Return an input's shapes for these min, opt and max row counts. `TOKENS` has an entry for each text."""
         width = spec.axes[1]
         assert isinstance(width, int)
         if spec.name == TOKENS:
-            most = max(1, self.row_length // _SHORTEST_MEAN_LENGTH)
-            counts = (1, counts[1] * min(_USUAL_TEXTS_IN_A_ROW, most), counts[2] * most)
+            _, opt_rows, max_rows = counts
+            max_per_row = max(1, self.row_length // _SHORTEST_MEAN_LENGTH)
+            counts = (1, opt_rows * min(_USUAL_TEXTS_IN_A_ROW, max_per_row), max_rows * max_per_row)
         return ShapeProfile(spec.name, *((count, width) for count in counts))
 
 
@@ -80,19 +85,20 @@ def _bounds_of(profile: Profile) -> ShapeProfile:
 
 def _ladder(profiles: Sequence[Profile]) -> tuple[int, ...]:
     """Return the pinned batch sizes, or else a few up to the largest."""
-    (most, length), *pins = (_bounds_of(profile).max for profile in profiles)
+    general, *pins = [_bounds_of(profile).max for profile in profiles]
+    max_rows, length = general
     for rows, tokens in pins:
-        if rows > most or tokens != length:
+        if rows > max_rows or tokens != length:
             raise InputError(
-                f"With --pack, a pin is up to {most} rows of {length} tokens, and one is {rows} rows of {tokens}.",
+                f"With --pack, a pin is up to {max_rows} rows of {length} tokens, and one is {rows} rows of {tokens}.",
                 "Pin only the batch, up to --max-batch. Or drop --pin, since a packed engine has a ladder of its own.",
             )
-    counts = {rows for rows, _ in pins} or _default_steps(most)
-    return tuple(sorted(counts)) if most > 1 else ()
+    counts = {rows for rows, _ in pins} or _default_steps(max_rows)
+    return tuple(sorted(counts)) if max_rows > 1 else ()
 
 
-def _default_steps(most: int) -> set[int]:
-    steps = list(_LOW_STEPS)
-    while steps[-1] < most:
+def _default_steps(max_rows: int) -> set[int]:
+    steps = list(_FIRST_STEPS)
+    while steps[-1] < max_rows:
         steps.append(2 * steps[-1])
-    return {min(step, most) for step in steps}
+    return {min(step, max_rows) for step in steps}

@@ -41,7 +41,7 @@ class Preparation:
     sdk: Sdk
     recipe: Recipe
     profiles: Sequence[Profile]
-    """The profiles, in the source's terms."""
+    """The profiles for the source's inputs, before packing or uint8 images change those."""
     packing: PackedBuild | None
 
     @classmethod
@@ -54,7 +54,7 @@ class Preparation:
             # The speed rewrites suit a GPU, and would move layers off the DLA.
             precision = replace(precision, optimize=False)
         io = resolve_io(spec.io, source, precision.data_options, profiles[0])
-        # The first profile is the general one. Samples are fitted to it, and not to a pinned shape.
+        # Calibration samples are fitted to the first profile, which has the ranges. The others are pinned shapes.
         recipe = Recipe(settings=precision, profile=profiles[0], capabilities=sdk.capabilities, io=io)
         packing = PackedBuild.of(spec, io.engine_signature(source.signature), profiles) if spec.shapes.pack else None
         if packing:
@@ -75,8 +75,9 @@ def build_plan(
     prepared = Preparation.of(spec, source)
     sdk, recipe, packing = prepared.sdk, prepared.recipe, prepared.packing
     precision, io = recipe.settings, recipe.io
-    # Named outright, since choosing an SDK starts CUDA, which the process that forks trial builds must not.
-    explained = partial(explaining, replace(spec, sdk=sdk.name), source.files[0])
+    # If a block fails, trial builds look for the node at fault. They get the SDK's name, since resolving 'auto'
+    # starts CUDA, which the process that forks them must not do.
+    diagnose_failure = partial(explaining, replace(spec, sdk=sdk.name), source.files[0])
 
     # The compiler is opened first, so that a setting which it refuses costs no calibration.
     with Compiler(sdk, spec.builder, tf32=precision.tf32, device=spec.device, logger=logger) as compiler:
@@ -87,7 +88,7 @@ def build_plan(
         if compiler.is_weak:
             graph, weak_typing = prepare_weakly_typed(source, recipe)
         else:
-            with explained():
+            with diagnose_failure():
                 graph, weak_typing = recipe.apply(source), None
         # A file that already has 16-bit or Q/DQ nodes keeps them, so the GPU must support that precision too.
         if graph.report.effective != precision.precision:
@@ -98,17 +99,17 @@ def build_plan(
         if io.fp16:
             refuse_measured_overflow(signature, graph.measurements.peaks)
         profiles = prepared.engine_profiles(signature)
-        # Whoever gave a builder flag wants to see it read back. The defaults are for -v and the manifest.
+        # The settings are shown if a builder flag was given, and otherwise only with -v.
         level = logging.INFO if spec.builder.to_flags() else logging.DEBUG
         _log.log(level, "Building with %s: %s", sdk, _settings_text(graph.report.effective, compiler.effective))
         _warn_of_known_sdk_bugs(compiler, graph, precision.weights_only)
         name = _plan_name(spec, replace(signature, axis_limits=source.signature.axis_limits))
-        with nullcontext() if compiler.is_weak else explained(graph.measurements):
+        with nullcontext() if compiler.is_weak else diagnose_failure(graph.measurements):
             plan = compile_model(compiler, graph.model, profiles, weak_typing, name)
     compiler.fallbacks.warn()
 
     exported = ExportMetadata.from_properties(source.model.metadata_props)
-    integers = {spec.name for spec in source.signature.inputs if not spec.is_float}
+    non_floats = {tensor.name for tensor in source.signature.inputs if not tensor.is_float}
     manifest = Manifest(
         source={"path": str(source.files[0]), "sha256": source_hash},
         engine=describe_plan(plan),
@@ -126,7 +127,7 @@ def build_plan(
         edits=source.edits,
         axis_limits=source.signature.axis_limits,
         task=exported.task if exported else None,
-        value_ranges={name: values for name, values in source.signature.value_ranges.items() if name in integers},
+        value_ranges={name: values for name, values in source.signature.value_ranges.items() if name in non_floats},
         mean=precision.data_options.mean,
         std=precision.data_options.std,
     )
@@ -134,10 +135,14 @@ def build_plan(
 
 
 def _plan_name(spec: BuildSpec, signature: Signature) -> str:
-    """Return the words by which a plan tells `Engine` how to run it, even with no manifest."""
-    words = {LADDER_PLAN_NAME: AUTO_PIN in spec.shapes.pins, FP16_IO_PLAN_NAME: spec.io.io_dtype is not None}
-    switches = [word for word, applies in words.items() if applies]
-    return " ".join([*switches, *plan_words(signature.inputs, signature.axis_limits)])
+    """Return the name to store in the plan. Its tags tell `Engine` how to run it, even with no manifest."""
+    tags = []
+    if AUTO_PIN in spec.shapes.pins:
+        tags.append(LADDER_PLAN_NAME)
+    if spec.io.io_dtype is not None:
+        tags.append(FP16_IO_PLAN_NAME)
+    tags += plan_words(signature.inputs, signature.axis_limits)
+    return " ".join(tags)
 
 
 def _warn_of_known_sdk_bugs(compiler: Compiler, graph: RewrittenGraph, weights_only: bool) -> None:

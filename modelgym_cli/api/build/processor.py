@@ -1,4 +1,4 @@
-"""Gathers the files that let an engine read texts, images or audio, and name its labels, with no ONNX file."""
+"""Gathers the Hugging Face tokenizer, processor and label files, which are saved beside the engine."""
 
 import json
 

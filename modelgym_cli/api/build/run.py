@@ -67,7 +67,7 @@ def build_engine(
             "Drop --delete-onnx.",
         )
     if check:
-        _refuse_unusable_check(check, source, delete_onnx)
+        _validate_check(check, source, delete_onnx)
     source_hash = sha256_of(source.files)
     processor = processor_files(source, spec.precision.data_options)
     check_processor_place(engine, processor)
@@ -84,7 +84,7 @@ def build_engine(
         # The engine may have been copied without its processor.
         write_processor(engine, processor)
 
-    verification = _verify(spec, check, Path(onnx_path), engine, is_own_plan=not skipped) if check else None
+    verification = _verify(spec, check, Path(onnx_path), engine, just_built=not skipped) if check else None
     deleted: tuple[Path, ...] = ()
     if delete_onnx and (verification is None or verification.passed):
         deleted = _delete_model(source)
@@ -92,6 +92,7 @@ def build_engine(
 
 
 def _check_outputs(spec: BuildSpec, source: Source, engine: Path, save_onnx: Path | None, samples: list[Path]) -> None:
+    """Refuse an output path that cannot be written, or that would overwrite an input."""
     is_another_model = engine.suffix.lower() == ".onnx" and engine.is_file() and not engine.samefile(source.files[0])
     if is_another_model:
         raise InputError(f"The engine would replace the model {engine}.", "Give -o a name such as model.engine.")
@@ -114,10 +115,12 @@ def _manifest_if_unchanged(engine: Path, fingerprint: str | None, save_onnx: Pat
     return None
 
 
-def _refuse_unusable_check(check: PostBuildCheck, source: Source, delete_onnx: bool) -> None:
+def _validate_check(check: PostBuildCheck, source: Source, delete_onnx: bool) -> None:
     """Refuse now what `verify` would refuse only after the build."""
-    check.budget.judged_outputs([spec.name for spec in source.signature.outputs])
-    if (files := data_files(check.data)) and not files[0].exists():
+    # This raises on a bad --ignore-output glob.
+    check.budget.judged_outputs([output.name for output in source.signature.outputs])
+    files = data_files(check.data)
+    if files and not files[0].exists():
         raise InputError(f"The data {files[0]} does not exist.", "Check the path given to --verify-data.")
     if delete_onnx and check.no_engine:
         raise InputError(
@@ -126,7 +129,7 @@ def _refuse_unusable_check(check: PostBuildCheck, source: Source, delete_onnx: b
         )
 
 
-def _verify(spec: BuildSpec, check: PostBuildCheck, model: Path, engine: Path, is_own_plan: bool) -> VerifyResult:
+def _verify(spec: BuildSpec, check: PostBuildCheck, model: Path, engine: Path, just_built: bool) -> VerifyResult:
     request = VerifyRequest(
         model=model,
         engine=engine,
@@ -134,8 +137,8 @@ def _verify(spec: BuildSpec, check: PostBuildCheck, model: Path, engine: Path, i
         budget=check.budget,
         data=check.data,
         data_options=spec.precision.data_options,
-        # Host code is safe only in a plan that this process has just made. Anyone may have written a skipped one.
-        engine_options=replace(spec.engine_options, allow_host_code=is_own_plan),
+        # Host code is safe only in a plan that this process has just made. Anyone may have written an older one.
+        engine_options=replace(spec.engine_options, allow_host_code=just_built),
     )
     try:
         return run_check(request)

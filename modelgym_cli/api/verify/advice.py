@@ -38,7 +38,7 @@ def advice_for(cause: Blame, request: VerifyRequest, expectation: Expectation) -
 
 
 def _could_locate(request: VerifyRequest, expectation: Expectation) -> bool:
-    return expectation.is_own_graph and not request.locate
+    return expectation.simulates_same_graph and not request.locate
 
 
 def _precision_steps(request: VerifyRequest, expectation: Expectation) -> list[str]:

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from modelgym_cli.api.verify.results import VerifyResult
-from modelgym_cli.api.verify.stages import Evidence
+from modelgym_cli.api.verify.stages import StageRun
 from modelgym_cli.data.numpy_files import save_arrays
 from modelgym_cli.files.outputs import atomic_write
 from modelgym_cli.reports.junit import JunitCase, write_suite
@@ -13,12 +13,12 @@ from modelgym_cli.reports.junit import JunitCase, write_suite
 FAILURE_FILES = ("inputs.npz", "expected.npz", "actual.npz", "repeat.sh")
 
 
-def save_failure(folder: Path, evidence: Evidence, arguments: Sequence[str]) -> None:
+def save_failure(folder: Path, run: StageRun, arguments: Sequence[str]) -> None:
     """Write a failing run's inputs and outputs, and a script that runs `mgym verify` with `arguments` on them."""
     inputs, expected, actual, script = (folder / name for name in FAILURE_FILES)
-    save_arrays(inputs, evidence.case.feed)
-    save_arrays(expected, evidence.expected)
-    save_arrays(actual, evidence.actual)
+    save_arrays(inputs, run.case.feed)
+    save_arrays(expected, run.expected)
+    save_arrays(actual, run.actual)
     command = f'mgym verify {shlex.join(arguments)} --data "$(dirname "$0")/{inputs.name}" "$@"'
     with atomic_write(script) as file:
         file.write(f"#!/bin/sh\nexec {command}\n".encode())

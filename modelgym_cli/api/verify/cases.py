@@ -35,7 +35,7 @@ class Case:
     batch: int | None
     """The number of samples, if the inputs have a batch axis."""
     optional: bool = False
-    """Whether mgym chose its sizes, between the profile's own. The model may not take them."""
+    """Whether it is skipped if the source rejects its shapes, which mgym picked from inside a profile."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -71,11 +71,11 @@ class Cases:
                 request.data_options, profiles[0], engine_batch(source.signature, profiles[0]), io
             )
             return
-        self._planned = _plan(source.signature, profiles, request.samples)
+        self._planned = _plan_cases(source.signature, profiles, request.samples)
         if random_nodes(source.model):
             # A case that only one side ran would put their random numbers out of step.
             self._planned = [case for case in self._planned if not case.optional]
-        # Pixels have only one range.
+        # A uint8 image spans 0 to 255, whatever the calibration saw.
         if measurements is not None and io.image is None:
             self.ranges = calibrated_ranges(source, measurements, self._generate(0))
 
@@ -98,20 +98,20 @@ class Cases:
     def __iter__(self) -> Iterator[Case]:
         request, signature = self._request, self._signature
         for index, planned in enumerate(self._planned):
-            yield _case(signature, planned.name, self._generate(index), planned.optional)
+            yield _named_case(signature, planned.name, self._generate(index), planned.optional)
         if self._reader and request.data is not None:
             feeds = self._reader.read(request.data, request.samples, warn_truncated=False)
             for number, feed in enumerate(feeds, start=1):
                 # This refuses data that no profile takes.
                 best_profile(self._profiles, profile_shapes(feed, signature.inputs))
-                yield _case(signature, f"data batch {number}", self._with_whole_pixels(feed), optional=False)
+                yield _named_case(signature, f"data batch {number}", self._round_to_uint8_pixels(feed), optional=False)
 
     def _generate(self, index: int) -> Feed:
         rng = np.random.default_rng([self._request.seed, index])
         feed = generate(self._signature, self._planned[index].shapes, rng)
         return fit_to_ranges(self._io.with_photographs(feed), self.ranges)
 
-    def _with_whole_pixels(self, feed: Feed) -> Feed:
+    def _round_to_uint8_pixels(self, feed: Feed) -> Feed:
         rounded = self._io.with_whole_pixels(feed)
         if image := self._io.image:
             quarter_step = min(map(abs, image.scale)) / 4
@@ -119,7 +119,7 @@ class Cases:
         return rounded
 
 
-def _case(signature: Signature, name: str, feed: Feed, optional: bool) -> Case:
+def _named_case(signature: Signature, name: str, feed: Feed, optional: bool) -> Case:
     """Make a case whose name also gives the sizes of its dynamic axes."""
     sizes = {}
     for spec in signature.inputs:
@@ -130,7 +130,7 @@ def _case(signature: Signature, name: str, feed: Feed, optional: bool) -> Case:
     return Case(name=name, feed=feed, batch=batch_size(signature, shapes_of(feed)), optional=optional)
 
 
-def _plan(signature: Signature, profiles: Sequence[Profile], samples: int | None) -> list[_PlannedCase]:
+def _plan_cases(signature: Signature, profiles: Sequence[Profile], samples: int | None) -> list[_PlannedCase]:
     """Cover each profile, and then add cases at the opt shape until there are `samples` samples."""
     planned: list[_PlannedCase] = []
     for index, profile in enumerate(profiles):
@@ -171,5 +171,6 @@ def _sizes_within(signature: Signature, profile: Profile, batch: int, odd: bool)
             wanted = (allowed.opt * 3 // 5) | 1
         else:
             wanted = allowed.opt
-        sizes[axis] = min(max(signature.limit_of(axis).at_least(wanted), allowed.min), allowed.max)
+        valid = signature.limit_of(axis).at_least(wanted)
+        sizes[axis] = min(max(valid, allowed.min), allowed.max)
     return sizes

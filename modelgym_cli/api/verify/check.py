@@ -1,4 +1,8 @@
-"""The outline of one check. `verify` and `build --verify` both run it."""
+"""The outline of one check. `verify` and `build --verify` both run it.
+
+The source is the user's ONNX file. A case is the inputs of one run. A stage is one pair of things to compare on the
+cases, such as the engine and the source. The budget is the user's own limits, such as --max-error.
+"""
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack
@@ -34,7 +38,7 @@ _CANNOT_LOCATE = (
     "--locate needs a result that differs from the model's on every run, "
     "from a graph or an engine that mgym made from this very file."
 )
-_NORMALIZATION_ON_TRUST = (
+_NORMALIZATION_UNCHECKED = (
     "The model has no image processor, so the normalization is taken to be the build's. --mean and --std check it."
 )
 
@@ -59,12 +63,13 @@ def run_check(request: VerifyRequest) -> VerifyResult:
         profiles = resolve_within(source.signature, request.shapes, _built_profiles(under_test, manifest))
         expectation = expectation_for(request, source, under_test, manifest, profiles[0])
         if io.image and not states_normalization(source, request.data_options):
-            expectation = expectation.with_note(_NORMALIZATION_ON_TRUST)
-        cases = Cases(request, source, profiles, expectation.recipe.measurements if expectation.recipe else None, io)
+            expectation = expectation.with_note(_NORMALIZATION_UNCHECKED)
+        measurements = expectation.recipe.measurements if expectation.recipe else None
+        cases = Cases(request, source, profiles, measurements, io)
         comparison = Comparison(request, source, expectation, under_test, _open_pytorch(request, source))
         comparison.run(cases)
 
-    result = _judge(request, source, expectation, comparison, cases)
+    result = _make_result(request, source, expectation, comparison, cases)
     _refuse_unused_budget(request.budget, result)
     if under_test and under_test.sha256 and result.engine_ran and isinstance(request.engine, Path):
         record_verdict(request.engine, under_test.sha256, cache_folder(True), passed=result.passed)
@@ -72,7 +77,7 @@ def run_check(request: VerifyRequest) -> VerifyResult:
         return result
     stage, failure = _first_failure(result, comparison, expectation)
     if request.save_failure:
-        save_failure(request.save_failure, comparison.stages[stage].evidence(failure.output), request.to_arguments())
+        save_failure(request.save_failure, comparison.stages[stage].worst_run(failure.output), request.to_arguments())
         result = replace(result, saved_to=str(request.save_failure))
     if request.locate:
         other_cases = cases if cases.can_repeat else ()
@@ -96,7 +101,7 @@ def _open_pytorch(request: VerifyRequest, source: Source) -> Runner | None:
     return pytorch_runner(request.against, source, trust_remote_code=request.trust_remote_code)
 
 
-def _judge(
+def _make_result(
     request: VerifyRequest, source: Source, expectation: Expectation, comparison: Comparison, cases: Cases
 ) -> VerifyResult:
     export_limit = tolerances_for(effective_precision(source.model), tf32=False).ceiling
@@ -107,8 +112,8 @@ def _judge(
         stages=tuple(stages),
         engine_ran=comparison.engine_ran,
         precision=expectation.precision,
-        cases=comparison.cases,
-        samples=comparison.samples,
+        cases=comparison.case_count,
+        samples=comparison.sample_count,
         seed=request.seed,
         blame=tuple(cause.value for cause in blame),
         notes=(*expectation.notes, *comparison.notes, *_notes_on_inputs(cases, stages)),
@@ -132,7 +137,7 @@ def _notes_on_inputs(cases: Cases, stages: Sequence[StageResult]) -> Iterator[st
 
 
 def _refuse_unused_budget(budget: Budget, result: VerifyResult) -> None:
-    """A limit that nothing was held to must not look as if it had been met."""
+    """Raise an error if the check passed although a limit of the user's applied to no output."""
     outputs = [output for stage in result.stages for output in stage.outputs]
     if not result.passed:
         return
@@ -153,7 +158,7 @@ def _first_failure(result: VerifyResult, comparison: Comparison, expectation: Ex
     stage = next(stage for stage in result.stages if not stage.passed)
     output = next(output for output in stage.outputs if not output.passed)
     name = StageName(stage.name)
-    case = comparison.stages[name].evidence(output.name).case
+    case = comparison.stages[name].worst_run(output.name).case
     # An output that is compared exactly, or by --atol, has no limit by which to judge the tensors before it.
     limit = output.limit or expectation.tolerances.floor
     return name, Failure(case=case, output=output.name, limit=limit, criteria=comparison.criteria, io=expectation.io)
@@ -168,6 +173,7 @@ def _locate(
     failure: Failure,
     other_cases: Iterable[Case],
 ) -> Location:
+    """Bisect the graph for the first wrong node, or say why this stage's failure cannot be located."""
     recipe = expectation.recipe
     if stage == StageName.NORMALIZATION:
         return Location(

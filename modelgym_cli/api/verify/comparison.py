@@ -39,7 +39,8 @@ _log = logging.getLogger(__name__)
 
 # After the first, plain run: the one that records a CUDA graph, and two replays of that graph.
 _REPEATS = 3
-# Each invariant costs another run of the source on the CPU, and its faults do not depend on the shape.
+# An invariant is a change to the inputs that must not change the result, such as other values under the padding.
+# Each costs another run of the source on the CPU, and its faults do not depend on the shape.
 _CASES_WITH_INVARIANTS = 2
 
 
@@ -63,21 +64,21 @@ class Comparison:
         self._packing = packing_of(under_test.runner if under_test else expectation.simulation)
         """The layout of what is under test, if that is packed."""
 
-        built, expected = expectation.built_io.image, expectation.io.image
-        self._normalization = NormalizationCheck(built, expected) if built and expected else None
+        built, intended = expectation.built_io.image, expectation.io.image
+        self._normalization = NormalizationCheck(built, intended) if built and intended else None
         self._reference = Reference(source, expectation.tolerances.noise, request.budget)
         self._dequantization = DequantizationCheck(source, request.seed) if computes_in_integers(source.model) else None
-        self._noise = NoiseCheck(source, request.seed, draws_its_own=self.engine_ran or pytorch is not None)
+        self._randomness = NoiseCheck(source, request.seed, draws_its_own=self.engine_ran or pytorch is not None)
         self.criteria = Criteria(tolerances=expectation.tolerances, budget=request.budget, allclose=request.tolerance)
         self.stages = {
             name: Stage(name, description, self.criteria, keep_outputs=request.save_failure is not None)
             for name, description in self._describe_stages().items()
         }
         if stage := self.stages.get(StageName.DEQUANTIZATION):
-            stage.noise = Stage(stage.name, "the file's rounding", self.criteria, keep_outputs=False)
-        self.cases = 0
-        self.samples = 0
-        self.notes = self._noise.notes()
+            stage.baseline = Stage(stage.name, "the file's rounding", self.criteria, keep_outputs=False)
+        self.case_count = 0
+        self.sample_count = 0
+        self.notes = self._randomness.notes()
         self.reference_gave_nan = False
 
     @property
@@ -121,25 +122,27 @@ class Comparison:
         if expected is None:
             return
         if self._pytorch:
-            self.stages[StageName.SOURCE].add(case, _as_plain(expected, self._pytorch.run(case.feed)), expected.outputs)
+            # In this stage PyTorch is the reference, and the ONNX file is under test.
+            from_pytorch = _as_reference(expected, self._pytorch.run(case.feed))
+            self.stages[StageName.SOURCE].add(case, from_pytorch, expected.outputs)
         if self._normalization:
             self.stages[StageName.NORMALIZATION].add(case, *self._normalization.compare(case.feed))
         self._check_dequantization(case, expected)
         if simulation := self._expectation.simulation:
             self._compare(StageName.GRAPH, case, expected, simulation.run(case.feed))
             if not self._under_test:
-                self._check_neighbours(simulation.run, case, expected)
+                self._check_packing(simulation.run, case, expected)
         if self._under_test and self._under_test.is_engine:
             actual = self._under_test.run(case.feed)
             self._compare(StageName.ENGINE, case, expected, actual)
             self._check_repeats(self._under_test, case, expected, actual)
             self._check_invariants(self._under_test, case, expected, actual)
-            self._check_neighbours(self._under_test.run, case, expected)
+            self._check_packing(self._under_test.run, case, expected)
             self._check_unpadded(self._under_test, case, expected, actual)
         elif self._under_test:
             self._compare(StageName.ONNX, case, expected, self._under_test.run(case.feed))
-        self.cases += 1
-        self.samples += case.batch or 1
+        self.case_count += 1
+        self.sample_count += case.batch or 1
 
     def _run_reference(self, case: Case) -> Expected | None:
         """Return the source's result, or None if it does not take a shape that mgym chose."""
@@ -151,13 +154,13 @@ class Comparison:
             _log.debug("%s", error.message)
             self.notes.append(f"Skipped {case.name}: the source model does not take that shape.")
             return None
-        self._noise.refuse_noisy_outputs(case.feed, expected.outputs)
+        self._randomness.refuse_noisy_outputs(case.feed, expected.outputs)
         if any(array.dtype.kind == "f" and np.isnan(array).any() for array in expected.outputs.values()):
             self.reference_gave_nan = True
         return expected
 
     def _compare(self, stage: StageName, case: Case, expected: Expected, actual: Feed) -> None:
-        """Add a run to a stage, without the differences that do not count."""
+        """Add a run to a stage. Where the source decided by a near tie, either outcome counts as right."""
         expected = self._reference.settle(case.feed, expected, actual)
         # Calibration leaves padding out, so 8-bit ranges do not cover what is computed there. Packing computes
         # nothing there at all.
@@ -169,21 +172,22 @@ class Comparison:
         if not self._dequantization:
             return
         stage = self.stages[StageName.DEQUANTIZATION]
-        assert stage.noise is not None
-        against_file, of_noise = self._dequantization.compare(case.feed, expected)
+        assert stage.baseline is not None
+        against_file, rounding_pairs = self._dequantization.compare(case.feed, expected)
         stage.add(case, *against_file)
-        for pair in of_noise:
-            stage.noise.add(case, *pair)
+        for pair in rounding_pairs:
+            stage.baseline.add(case, *pair)
 
     def _check_repeats(self, engine: ModelUnderTest, case: Case, expected: Expected, first_run: Feed) -> None:
+        """Run the same inputs again, and compare the engine with its first run."""
         # An output with NaN in it has failed already, and would only fail again here.
         first = {name: first_run[name] for name in expected.outputs if not np.isnan(first_run[name]).any()}
         for number in range(1, _REPEATS + 1):
             again = engine.run(case.feed)
             is_equal = all(np.array_equal(again[name], first[name]) for name in first)
-            # Equal runs would only repeat the same zeros, so the last one stands for them all.
+            # Identical runs all have an error of 0, so only the last of them is tallied.
             if not is_equal or number == _REPEATS:
-                self.stages[StageName.REPEATS].add(case, _as_plain(expected, first), again)
+                self.stages[StageName.REPEATS].add(case, _as_reference(expected, first), again)
 
     def _check_unpadded(self, engine: ModelUnderTest, case: Case, expected: Expected, padded: Feed) -> None:
         """Check the general profile too, on a case that the engine may have padded up to a pinned shape."""
@@ -215,11 +219,12 @@ class Comparison:
                 engine_before=actual,
                 engine_after=engine.run(invariant.changed_feed),
             )
-            # The unchanged inputs are kept as the evidence, since checking them again makes the changed ones too.
+            # --save-failure gets the unchanged inputs, since verifying them makes the changed ones again.
             changed = replace(case, name=f"{case.name}, {invariant.change}")
-            self.stages[invariant.stage].add(changed, _as_plain(expected, before), after)
+            self.stages[invariant.stage].add(changed, _as_reference(expected, before), after)
 
-    def _check_neighbours(self, run: Callable[[Feed], Feed], case: Case, expected: Expected) -> None:
+    def _check_packing(self, run: Callable[[Feed], Feed], case: Case, expected: Expected) -> None:
+        """Check that a text's result does not depend on the other texts that are packed with it."""
         if not self._packing or not self._invariant_cases_left:
             return
         self._invariant_cases_left -= 1
@@ -249,8 +254,8 @@ class Comparison:
             )
 
 
-def _as_plain(expected: Expected, outputs: Feed) -> Expected:
-    """Return other outputs in the reference's place, to be compared part by part and with no answers read."""
+def _as_reference(expected: Expected, outputs: Feed) -> Expected:
+    """Make `outputs` the reference, with `expected`'s layouts. Only values are then compared, and not predictions."""
     judged = {name: outputs[name] for name in expected.outputs if name in outputs}
     layouts = {
         name: expected.layout(name) for name, array in judged.items() if array.shape == expected.outputs[name].shape

@@ -33,21 +33,22 @@ class Expectation:
     recipe: Recipe | None = None
     """Set if the simulation is of the very graph that the engine came from, and not only of a similar one."""
     report: PrecisionReport | None = None
-    """The account of the simulated graph."""
+    """What the rewrite did to the simulated graph."""
     was_converted: bool = False
     """Whether mgym chose the types, so that its precision flags can change them."""
     used_data: bool = False
     used_table: bool = False
+    """Whether the graph was made with --calib-table. `used_data` says the same of --calib-data."""
     is_stale: bool = False
     """Whether the engine was built from another file, or from a graph that mgym would no longer make."""
     notes: tuple[str, ...] = ()
     io: EngineIo = field(default_factory=EngineIo)
-    """How the source's tensors become the engine's, by the source's own processor."""
+    """The uint8 and fp16 conversions at the engine's inputs and outputs, as the source's processor wants them."""
     built_io: EngineIo = field(default_factory=EngineIo)
-    """How the build related the two."""
+    """The same conversions, as the manifest says they were built."""
 
     @property
-    def is_own_graph(self) -> bool:
+    def simulates_same_graph(self) -> bool:
         """Whether the simulated graph is the one under test, so that its own errors count."""
         return self.recipe is not None
 
@@ -89,9 +90,9 @@ def expectation_for(
 
 
 def _with_io(expectation: Expectation, source: Source, io: EngineIo, built_io: EngineIo) -> Expectation:
-    """Let the simulation take the source's tensors, where the engine's graph has others."""
+    """Record the I/O conversions, and wrap the simulation so that it takes the source's inputs."""
     expectation = replace(expectation, io=io, built_io=built_io)
-    if io and expectation.simulation and expectation.is_own_graph:
+    if io and expectation.simulation and expectation.simulates_same_graph:
         expectation = replace(expectation, simulation=AsSource(expectation.simulation, io, source.signature))
     if io.fp16 and expectation.precision == "fp32":
         # Rounding to fp16 keeps as many bits as TF32 does.
@@ -103,8 +104,10 @@ def _is_packed(request: VerifyRequest, under_test: ModelUnderTest | None, manife
     """Return whether what is checked is packed, and refuse the flags that do not agree with that."""
     if manifest:
         is_packed = manifest.packing is not None
+    elif under_test:
+        is_packed = packing_of(under_test.runner) is not None
     else:
-        is_packed = packing_of(under_test.runner) is not None if under_test else request.shapes.pack
+        is_packed = request.shapes.pack
     if request.shapes.pack and not is_packed:
         raise InputError("--pack was given, but the engine is not packed.", "Drop --pack, or build the engine with it.")
     if is_packed and request.locate:
@@ -118,6 +121,7 @@ def _is_packed(request: VerifyRequest, under_test: ModelUnderTest | None, manife
 def _from_manifest(
     source: Source, profile: Profile, manifest: Manifest, flags: PrecisionSettings | None, runs_engine: bool
 ) -> Expectation:
+    """Simulate the engine's graph from its recorded settings, or a similar one if that cannot be made again."""
     recipe = Recipe.from_manifest(manifest, profile)
     built = recipe.settings
     if flags and flags.precision != built.precision:
@@ -152,7 +156,7 @@ def _staleness(source: Source, manifest: Manifest, expectation: Expectation, is_
     """Return why the engine is not what a build would give today, if it is not."""
     if not is_from_source:
         return f"it was built from another ONNX file than {source.files[0]}, or that file has changed since"
-    if expectation.is_own_graph and expectation.report and expectation.report.nodes != manifest.precision.nodes:
+    if expectation.simulates_same_graph and expectation.report and expectation.report.nodes != manifest.precision.nodes:
         return f"mgym {manifest.mgym_version} built it from another graph than this release makes and has simulated"
     return None
 

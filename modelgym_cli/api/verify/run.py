@@ -120,7 +120,7 @@ def verify(
         )
         result = run_check(request)
     except MgymError as error:
-        # An earlier run's report must not stand for a check that could not run.
+        # Overwrite the reports, or an earlier run's would be taken for this one's.
         _write_reports(error, junit, report, title)
         raise
     _write_reports(result, junit, report, title)
@@ -155,7 +155,7 @@ def _tolerance(atol: float | None, rtol: float | None) -> Tolerance | None:
 
 def default_engine(model: Path, *, no_engine: bool, has_precision: bool) -> Path | None:
     """Return the engine that a build of this model writes by default, which must exist. `no_engine` gives None."""
-    # A missing model is the better thing to report.
+    # This raises if the model is missing, which is more use to know than that its engine is.
     read_model_head(model)
     engine = model.with_suffix(".engine")
     if no_engine:

@@ -23,11 +23,11 @@ from modelgym_cli.settings.budget import Budget
 from modelgym_cli.tensors.feeds import Feed
 
 _AGAINST_THE_SOURCE = (StageName.GRAPH, StageName.ENGINE, StageName.ONNX)
-_OF_PACKING = (StageName.NEIGHBOURS, StageName.COMPANY)
+_PACKING_STAGES = (StageName.NEIGHBOURS, StageName.COMPANY)
 
 
 @dataclass(frozen=True, kw_only=True)
-class Evidence:
+class StageRun:
     """One run of one stage. The outputs are empty unless a failure is to be saved."""
 
     case: Case
@@ -41,8 +41,8 @@ class Stage:
     def __init__(self, name: StageName, description: str, criteria: Criteria, keep_outputs: bool) -> None:
         self.name = name
         self.scorecards: dict[str, Scorecard] = {}
-        self.noise: Stage | None = None
-        """Differences that are known to be harmless, for a stage whose limit goes by them."""
+        self.baseline: Stage | None = None
+        """For the dequantization stage, the errors that rounding alone causes. They set its limit."""
         self._description = description
         # The budget says what may be lost against the source, and not how far an engine may stray from itself.
         self._criteria = criteria if name in _AGAINST_THE_SOURCE else replace(criteria, budget=Budget())
@@ -51,25 +51,25 @@ class Stage:
             self._criteria = replace(self._criteria, allclose=None)
         self._keep_outputs = keep_outputs
         self._worst_severity: dict[str, float] = {}
-        self._worst_run: dict[str, Evidence] = {}
+        self._worst_runs: dict[str, StageRun] = {}
 
     def add(self, case: Case, expected: Expected, actual: Feed) -> None:
         """Tally one run, and remember it for each output on which it is the worst so far."""
         if self._keep_outputs:
-            evidence = Evidence(case=case, expected=expected.unsettled or expected.outputs, actual=actual)
+            this_run = StageRun(case=case, expected=expected.unsettled or expected.outputs, actual=actual)
         else:
-            evidence = Evidence(case=case, expected={}, actual={})
+            this_run = StageRun(case=case, expected={}, actual={})
         for name in expected.outputs:
             if name not in self.scorecards:
                 self.scorecards[name] = Scorecard(name, expected, self._criteria)
             severity = self.scorecards[name].add(case.name, expected, actual)
             if severity > self._worst_severity.get(name, -1):
                 self._worst_severity[name] = severity
-                self._worst_run[name] = evidence
+                self._worst_runs[name] = this_run
 
-    def evidence(self, output: str) -> Evidence:
+    def worst_run(self, output: str) -> StageRun:
         """Return the run on which this output was furthest off."""
-        return self._worst_run[output]
+        return self._worst_runs[output]
 
     def worst_error(self, output: str) -> float | None:
         """Return the worst sample's relative L2 error, or None if the output has none."""
@@ -89,13 +89,17 @@ def judge_stages(
     results: list[StageResult] = []
     blame: list[Blame] = []
     for stage in stages.values():
+        if not stage.scorecards:
+            continue
         # A graph that is only similar to the engine's sets the engine's limit, and is not itself under test.
-        if not stage.scorecards or (stage.name == StageName.GRAPH and not expectation.is_own_graph):
+        if stage.name == StageName.GRAPH and not expectation.simulates_same_graph:
             continue
         result = judge.result_of(stage)
         results.append(result)
-        if not result.passed and (cause := judge.blame_for(stage, result)) not in blame:
-            blame.append(cause)
+        if not result.passed:
+            cause = judge.blame_for(stage, result)
+            if cause not in blame:
+                blame.append(cause)
     if Blame.NORMALIZATION in blame:
         # With other inputs than the source's, the graph is bound to give other outputs.
         blame = [cause for cause in blame if cause != Blame.PRECISION]
@@ -103,17 +107,22 @@ def judge_stages(
 
 
 class _Judge:
-    """Holds the graph to what the precision may cost, and the engine to what the graph really costs."""
+    """Sets each stage's limit on relative L2 error, and names the cause of a failure.
+
+    The simulated graph gets the precision's ceiling. The engine gets a multiple of that graph's measured error, kept
+    between the precision's floor and ceiling. The ONNX file gets `export_limit` against PyTorch.
+    """
 
     def __init__(self, stages: Mapping[StageName, Stage], expectation: Expectation, export_limit: float) -> None:
         self._stages = stages
         self._expectation = expectation
         self._tolerances = expectation.tolerances
         self._export_limit = export_limit
-        self._graph = stages.get(StageName.GRAPH)
+        self._graph_stage = stages.get(StageName.GRAPH)
         self._failed_in_graph = set()
-        if self._graph:
-            self._failed_in_graph = {output.name for output in self.result_of(self._graph).outputs if not output.passed}
+        if self._graph_stage:
+            outputs = self.result_of(self._graph_stage).outputs
+            self._failed_in_graph = {output.name for output in outputs if not output.passed}
 
     def result_of(self, stage: Stage) -> StageResult:
         return stage.judge(lambda output: self._limit(stage.name, output))
@@ -123,10 +132,11 @@ class _Judge:
             return self._export_limit
         if stage == StageName.NORMALIZATION:
             return NORMALIZATION_LIMIT
-        if noise := self._stages[stage].noise:
-            # Only fp32 arithmetic stands between the two where rounding moves nothing.
-            allowed = max(ROUNDING_ALLOWANCE * (noise.worst_error(output) or 0), tolerances_for("fp32", False).floor)
-            return min(allowed, ROUNDING_CEILING)
+        if baseline := self._stages[stage].baseline:
+            allowed = ROUNDING_ALLOWANCE * (baseline.worst_error(output) or 0)
+            # Even where 8-bit rounding changes nothing, the two sides differ by fp32's own error.
+            floor = tolerances_for("fp32", tf32=False).floor
+            return min(max(allowed, floor), ROUNDING_CEILING)
         if stage == StageName.GRAPH:
             return self._tolerances.ceiling
         if stage in (StageName.PADDING, StageName.NEIGHBOURS):
@@ -134,17 +144,17 @@ class _Judge:
             repeats = self._stages.get(StageName.REPEATS)
             variation = repeats.worst_error(output) if repeats else None
             return max(PADDING_LIMIT, PADDING_ALLOWANCE * (variation or 0))
-        engine_limit = min(self._tolerances.ceiling, self._explained_error(output))
-        # In other company a text meets another profile's kernels, whose rounding is all their own.
+        engine_limit = min(self._tolerances.ceiling, self._rounding_limit(output))
+        # COMPANY regroups the texts, so another profile's kernels run, and they round differently.
         if stage in (StageName.ENGINE, StageName.ONNX, StageName.COMPANY):
             return engine_limit
         return engine_limit * SHARE_AGAINST_ITSELF
 
-    def _explained_error(self, output: str) -> float:
-        """Return the error that the simulated rounding accounts for."""
-        simulated = self._graph.worst_error(output) if self._graph else None
+    def _rounding_limit(self, output: str) -> float:
+        """Return the largest error that rounding can explain, going by the simulated graph."""
+        simulated = self._graph_stage.worst_error(output) if self._graph_stage else None
         # If a similar graph fails, it says nothing of an engine that may have been built with more care.
-        if simulated is None or (output in self._failed_in_graph and not self._expectation.is_own_graph):
+        if simulated is None or (output in self._failed_in_graph and not self._expectation.simulates_same_graph):
             return self._tolerances.ceiling
         return max(self._tolerances.floor, SIMULATION_ALLOWANCE * simulated)
 
@@ -158,24 +168,25 @@ class _Judge:
             return Blame.DEQUANTIZATION
         if stage.name == StageName.GRAPH:
             return Blame.PRECISION
-        if stage.name in _OF_PACKING:
+        if stage.name in _PACKING_STAGES:
             return Blame.PACKING
         if stage.name not in _AGAINST_THE_SOURCE:
             return Blame.ENGINE
-        if all(self._is_explained(stage, output) for output in result.outputs if not output.passed):
+        if all(self._is_due_to_precision(stage, output) for output in result.outputs if not output.passed):
             return Blame.PRECISION
         return Blame.ENGINE if stage.name == StageName.ENGINE else Blame.ONNX
 
-    def _is_explained(self, stage: Stage, output: OutputResult) -> bool:
+    def _is_due_to_precision(self, stage: Stage, output: OutputResult) -> bool:
         """Return whether any right engine at this precision could have failed in this way."""
-        if self._expectation.is_own_graph and output.name in self._failed_in_graph:
+        if self._expectation.simulates_same_graph and output.name in self._failed_in_graph:
             return True
         scorecard = stage.scorecards[output.name]
-        if not scorecard.judge_values(self._explained_error(output.name)).passed:
+        limit = self._rounding_limit(output.name)
+        if not scorecard.judge_values(limit).passed:
             return False
-        if scorecard.judge(self._explained_error(output.name), Budget()).passed:
+        if scorecard.judge(limit, Budget()).passed:
             # It missed only the ceiling or the user's budget.
             return True
-        # Answers changed. That is the precision's doing if the values are no further off than the simulation's.
-        simulated = self._graph.worst_error(output.name) if self._graph else None
+        # Predictions, such as top-1 classes, changed. Blame the precision if the error is near the simulation's.
+        simulated = self._graph_stage.worst_error(output.name) if self._graph_stage else None
         return simulated is not None and (output.relative_l2 or 0) <= SIMULATION_ALLOWANCE * simulated

@@ -33,7 +33,7 @@ class ModelUnderTest:
     onnx_precision: str | None = None
     """Set for a second ONNX file, whose own types say what precision it has."""
     may_pad: bool = True
-    """Whether an engine may pad its inputs up to a pinned shape, as it does by default."""
+    """Whether an engine may pad its inputs up to a `--pin` shape's static profile, as it does by default."""
     io: EngineIo = field(default_factory=EngineIo)
     """How the source's tensors become the runner's."""
 
@@ -53,6 +53,7 @@ class ModelUnderTest:
 
     def unpadded(self) -> Self | None:
         """Return the same engine with padding turned off, or None if it has no pinned shape to pad to."""
+        # Every profile after the first is a pinned shape.
         has_pins = isinstance(self.runner, Engine) and not self.runner.packing and len(self.runner.profiles) > 1
         return replace(self, may_pad=False) if has_pins else None
 

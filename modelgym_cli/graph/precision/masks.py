@@ -1,4 +1,7 @@
-"""Gives masked attention a form that has the source's result in 16 bits, on a fully masked row too.
+"""Rewrites masked attention so that 16 bits give fp32's result, even on a row whose keys are all masked.
+
+An additive mask holds 0 for a visible key, and a large negative number, the filler, for a masked one. The filler
+decides the rewrite, which is shown for fp16:
 
     before:               Softmax(scores + mask)
     after, for -3.4e38:   Softmax(Min(scores, Where(mask < 0, -16384, 65504)))
@@ -6,7 +9,7 @@
     after, for the rest:  Softmax(scores + mask - ReduceMax(mask)), with that sum in fp32
 
 In fp32, -3.4e38 absorbs any score, so a fully masked row is uniform. With -10000 it keeps its scores, with -1e9 they
-are rounded to multiples of 64, and with -inf it is NaN. Of these, a sum in 16 bits gives only the last.
+are rounded to multiples of 64, and with -inf it is NaN. A plain sum in 16 bits matches only the last case.
 
 What is computed from the mask alone is shared by the layers. TensorRT fuses the rest into its attention kernel.
 """
@@ -33,24 +36,25 @@ _FP32 = ir.DataType.FLOAT
 MASK_MAGNITUDE = {ir.DataType.FLOAT16: 2.0**14, ir.DataType.BFLOAT16: 2.0**100}
 # A larger score could show through a mask.
 _LARGEST_SCORE = 2.0**12
-# In fp32, a filler from here on absorbs every such score, and one up to here moves a score by less than 0.01.
+# At or below this, `score + filler == filler` in fp32, for any score up to that size.
 ABSORBING_FILLER = -(2.0**37)
+# At or above this, `score + filler` keeps the score to within 0.01 in fp32.
 _MILD_FILLER = -(2.0**17)
 _AXES_AS_INPUT_OPSET = 18
 
 _SOFTMAXES = frozenset({"LogSoftmax", "Softmax"})
 _ADDS = frozenset({"Add", "Sub", "Sum"})
-_KEEPS_SCORES = frozenset({"Cast", "Identity"})
+_PASS_THROUGH = frozenset({"Cast", "Identity"})
 _NEEDS_FP32 = "a fully masked row would come out otherwise in 16 bits"
 
 
 @dataclass(frozen=True, kw_only=True)
 class Masking:
-    """What the choice of types must know about a graph's masks."""
+    """What the mixed-precision conversion must know about a graph's masks."""
 
     kept: dict[str, str] = field(default_factory=dict)
     """The names of the nodes that must stay in fp32, each with the reason."""
-    operands: set[tuple[ir.Node, int]] = field(default_factory=set)
+    safe_operands: set[tuple[ir.Node, int]] = field(default_factory=set)
     """Each node and input position that holds a mask which cannot make the node overflow."""
     masked_scores: set[ir.Value] = field(default_factory=set)
     """The tensors between a mask and its Softmax, whose measured amax is the mask's."""
@@ -84,7 +88,7 @@ class _Block:
 
 
 class _Rewriter:
-    """Chooses a form for each block, and gathers what the choice of types must know."""
+    """Gives each block one of the forms in the module's docstring, or keeps it in fp32."""
 
     def __init__(self, model: ir.Model, target: ir.DataType, amax: Mapping[str, float], keep: Collection[str]) -> None:
         magnitudes = Magnitudes(model)
@@ -107,12 +111,12 @@ class _Rewriter:
         for node in self._order:
             if op_of(node) in _SOFTMAXES and (block := self._find_block(node)):
                 blocks.append(block)
-        following: dict[ir.Node, ir.Node] = {}
+        next_node: dict[ir.Node, ir.Node] = {}
         for graph in self._model.graphs():
-            following.update(itertools.pairwise(graph))
+            next_node.update(itertools.pairwise(graph))
         # In graph order, so that what blocks share comes before all of them.
         for block in sorted(blocks, key=lambda block: self._order[block.steps[-1]]):
-            self._nodes.anchor = following[block.steps[-1]]
+            self._nodes.anchor = next_node[block.steps[-1]]
             self._rewrite(block)
         return self._masking
 
@@ -121,7 +125,7 @@ class _Rewriter:
         if not steps:
             return None
         tail = [softmax]
-        while op_of(steps[-1]) in (*_KEEPS_SCORES, "Flatten", "Reshape") and _has_one_reader(steps[-1]):
+        while op_of(steps[-1]) in (*_PASS_THROUGH, "Flatten", "Reshape") and _has_one_reader(steps[-1]):
             tail.insert(0, steps.pop())
         return _Block(steps=steps, tail=tail)
 
@@ -130,17 +134,18 @@ class _Rewriter:
         if not all(map(self._is_plain_step, block.steps)):
             self._keep_block_in_fp32(block)
             return
-        mask = self._whole_mask(block)
+        mask = self._combined_mask(block)
         if self._is_zero_or_minus_infinity(mask):
+            # Both are exact in 16 bits.
             return
-        narrow = self._narrow_form(block, mask) if self._may_change(block) else None
-        if narrow is not None:
-            self._masking.operands.add((narrow, 1))
-            narrow.name, block.steps[-1].name = block.steps[-1].name, narrow.name
-            block.result.replace_all_uses_with(narrow.outputs[0])
-            self._feed_tail(block, narrow.outputs[0])
+        masking_node = self._mask_in_16_bits(block, mask) if self._allows_16_bits(block) else None
+        if masking_node is not None:
+            self._masking.safe_operands.add((masking_node, 1))
+            masking_node.name, block.steps[-1].name = block.steps[-1].name, masking_node.name
+            block.result.replace_all_uses_with(masking_node.outputs[0])
+            self._connect_to_tail(block, masking_node.outputs[0])
             return
-        if any(map(self._may_be_huge, self._masks_of(block.steps))) and self._has_rows_on_last_axis(block):
+        if any(map(self._may_be_huge, self._masks_of(block.steps))) and self._softmax_is_on_last_axis(block):
             self._sum_in_fp32(block, mask)
         else:
             self._keep_block_in_fp32(block)
@@ -153,8 +158,12 @@ class _Rewriter:
         if step.outputs[0].dtype != _FP32:
             return False
         if not masks:
-            return op in _KEEPS_SCORES or op in ("Add", "Sum")
-        return len(scores) == 1 and (op in ("Add", "Max", "Sum", "Where") or (op == "Sub" and step.inputs[1] in masks))
+            return op in _PASS_THROUGH or op in ("Add", "Sum")
+        if len(scores) != 1:
+            return False
+        if op == "Sub":
+            return step.inputs[1] in masks
+        return op in ("Add", "Max", "Sum", "Where")
 
     def _is_zero_or_minus_infinity(self, mask: ir.Value) -> bool:
         values = self._values.of(mask)
@@ -164,8 +173,8 @@ class _Rewriter:
         values = self._values.of(mask) if mask.const_value is None else mask.const_value.numpy().flat
         return values is None or any(abs(value) > -_MILD_FILLER for value in values)
 
-    def _may_change(self, block: _Block) -> bool:
-        """Return whether the Softmax alone sees the masked scores, and nothing asks for fp32."""
+    def _allows_16_bits(self, block: _Block) -> bool:
+        """Return whether only the Softmax reads the masked scores, no node is kept in fp32, and no score is huge."""
         if op_of(block.tail[-1]) != "Softmax" or not all(map(_has_one_reader, block.steps)):
             return False
         if any(node.name in self._keep for node in [*block.steps, *block.tail]):
@@ -174,55 +183,58 @@ class _Rewriter:
         largest = max(self._amax.get(value.name or "", 0) for value in scores - self._masking.masked_scores)
         return largest <= MASK_MAGNITUDE[self._target] / 4
 
-    def _has_rows_on_last_axis(self, block: _Block) -> bool:
+    def _softmax_is_on_last_axis(self, block: _Block) -> bool:
         """Return whether the Softmax runs along the last axis of the scores, as they are when they are masked."""
         softmax = block.tail[-1]
         axis = softmax.attributes.get_int("axis", -1)
-        if axis == -1 and all(op_of(node) in _KEEPS_SCORES for node in block.tail[:-1]):
+        if axis == -1 and all(op_of(node) in _PASS_THROUGH for node in block.tail[:-1]):
             return True
         before, after = (self._shapes.dims(value) or value.shape for value in (block.result, inputs_of(softmax)[0]))
-        return bool(before and after and before[-1] == after[-1] and axis in (-1, len(after) - 1))
+        if not before or not after:
+            return False
+        return before[-1] == after[-1] and axis in (-1, len(after) - 1)
 
     # The forms
 
-    def _narrow_form(self, block: _Block, mask: ir.Value) -> ir.Node | None:
+    def _mask_in_16_bits(self, block: _Block, mask: ir.Value) -> ir.Node | None:
         """Return a node that masks the scores in 16 bits, if the mask's values allow one."""
         values = self._values.of(mask)
         if values is None or max(values) > 0:
             return None
         fillers = values - {0}
-        has_rows = self._has_rows_on_last_axis(block)
-        if self._hides_scores(block, fillers) and (has_rows or len(fillers) == 1):
+        on_last_axis = self._softmax_is_on_last_axis(block)
+        if self._erases_scores(block, fillers) and (on_last_axis or len(fillers) == 1):
             masked = self._nodes.add("Min", self._unmasked(block), self._ceiling(mask, fillers))
-        elif has_rows and min(fillers) >= _MILD_FILLER and self._operators_applying_masks(block) <= _ADDS:
+        elif on_last_axis and min(fillers) >= _MILD_FILLER and self._operators_applying_masks(block) <= _ADDS:
             masked = self._nodes.add("Add", self._unmasked(block), self._relative_mask(mask))
         else:
             return None
+        # Forget the new nodes, or a later `_sum_in_fp32` would keep them in fp32.
         self._nodes.take_new()
         return masked.producer()
 
     def _sum_in_fp32(self, block: _Block, mask: ir.Value) -> None:
-        """Mask the scores as the source does, and then bring the highest of each row back to a score's size."""
+        """Mask the scores in fp32, then subtract the mask's row maximum so that each row's top score fits 16 bits."""
         self._keep_in_fp32(block.steps, self._masks_of(block.steps))
-        if self._may_change(block):
-            # In front of a NaN guard, TensorRT fuses only a 16-bit Softmax.
-            self._masking.operands.add((block.tail[0], 0))
+        if self._allows_16_bits(block):
+            # TensorRT fuses a Softmax that is followed by `Where(IsNaN(p), 0, p)` only if it is in 16 bits.
+            self._masking.safe_operands.add((block.tail[0], 0))
         else:
             self._keep_in_fp32(block.tail)
-        self._feed_tail(block, self._nodes.add("Sub", block.result, self._finite_row_max(mask)))
+        self._connect_to_tail(block, self._nodes.add("Sub", block.result, self._finite_row_max(mask)))
         self._keep_in_fp32(self._nodes.take_new())
 
     def _operators_applying_masks(self, block: _Block) -> set[str]:
         return {op_of(step) for step in block.steps if self._scores.masks_at(step)}
 
-    def _hides_scores(self, block: _Block, fillers: Collection[float]) -> bool:
+    def _erases_scores(self, block: _Block, fillers: Collection[float]) -> bool:
         """Return whether nothing is left of a masked score, because the filler absorbs it or takes its place."""
         only_overwrites = self._operators_applying_masks(block) == {"Where"}
-        highest = -2 * _LARGEST_SCORE if only_overwrites else ABSORBING_FILLER
+        threshold = -2 * _LARGEST_SCORE if only_overwrites else ABSORBING_FILLER
         written = list(fillers)
         for mask in self._masks_of(step for step in block.steps if op_of(step) not in _ADDS):
             written += self._values.of(mask) or [0]
-        return max(written) <= highest
+        return max(written) <= threshold
 
     def _ceiling(self, mask: ir.Value, fillers: Collection[float]) -> ir.Value:
         """Return what each score is limited to: far below any score where it is masked, and no limit elsewhere."""
@@ -234,8 +246,8 @@ class _Rewriter:
         if -math.inf in fillers:
             lowered = add("Where", add("IsInf", self._nodes.row_max(mask)), -math.inf, lowered)
         # TensorRT may compute the mask inside each attention kernel, where every node costs.
-        if (seen := _where_zero(mask)) is not None:
-            return add("Where", seen, float(self._target.max), lowered)
+        if (is_unmasked := _unmasked_condition(mask)) is not None:
+            return add("Where", is_unmasked, float(self._target.max), lowered)
         return add("Where", add("Less", mask, 0.0), lowered, float(self._target.max))
 
     def _relative_mask(self, mask: ir.Value) -> ir.Value:
@@ -249,13 +261,13 @@ class _Rewriter:
 
     # Taking a block apart, and putting it together
 
-    def _whole_mask(self, block: _Block) -> ir.Value:
+    def _combined_mask(self, block: _Block) -> ir.Value:
         """Return all of a block's masks as one, which is what its steps make of scores of 0."""
         on_zeros: dict[ir.Value, ir.Value] = {}
         for step in block.steps:
             scores = self._scores.scores_at(step)
             inputs = [on_zeros.get(value, 0.0) if value in scores else value for value in inputs_of(step)]
-            op = "Identity" if op_of(step) in _KEEPS_SCORES else op_of(step)
+            op = "Identity" if op_of(step) in _PASS_THROUGH else op_of(step)
             on_zeros[step.outputs[0]] = self._nodes.add(op, *inputs)
         return on_zeros[block.result]
 
@@ -267,7 +279,7 @@ class _Rewriter:
             unmasked[step.outputs[0]] = functools.reduce(functools.partial(self._nodes.add, "Add"), scores)
         return unmasked[block.result]
 
-    def _feed_tail(self, block: _Block, scores: ir.Value) -> None:
+    def _connect_to_tail(self, block: _Block, scores: ir.Value) -> None:
         scores.shape = block.result.shape
         block.tail[0].replace_input_with(0, scores)
         for node in block.tail[:-1]:
@@ -285,7 +297,7 @@ class _Rewriter:
         return [mask for step in steps for mask in self._scores.masks_at(step)]
 
 
-def _where_zero(mask: ir.Value) -> ir.Value | None:
+def _unmasked_condition(mask: ir.Value) -> ir.Value | None:
     """For a mask that is `0 + Where(condition, 0, filler)`, return the condition."""
     total = mask.producer()
     if total is None or op_of(total) != "Add":

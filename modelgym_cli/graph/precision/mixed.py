@@ -125,7 +125,7 @@ class _GraphFacts:
     ) -> None:
         self.float_nodes = [node for node in model.graph.all_nodes() if _computes_with_floats(node)]
         self.magnitudes = Magnitudes(model)
-        self.operands = {node: _float_operands(node, masking.operands) for node in self.float_nodes}
+        self.operands = {node: _float_operands(node, masking.safe_operands) for node in self.float_nodes}
         """Each node's float inputs, apart from the masks that `rewrite_masks` has dealt with."""
         self.out_of_range = find_out_of_range(self.operands, target, self.magnitudes, amax, masking.masked_scores)
         wide = {node for node in self.float_nodes if node.name in keep or node in self.out_of_range}

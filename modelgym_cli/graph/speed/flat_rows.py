@@ -3,7 +3,8 @@
 Before:  y = Gelu(MatMul(x, weight) + bias)
 After:   y = Reshape(Gelu(MatMul(Reshape(x, [-1, hidden]), weight) + bias), [batch, sequence, width])
 
-A flat stretch starts at a linear layer, and goes on through every row-wise node that follows.
+A row is a vector along the last axis. A flat stretch is a chain of nodes that run in 2-D: it starts at a linear
+layer, and goes on through every row-wise node that follows.
 """
 
 from collections.abc import Mapping
@@ -16,22 +17,22 @@ from modelgym_cli.graph.editing import inputs_of, op_of
 from modelgym_cli.graph.speed.context import PROTECTED, RewriteContext, producer_of
 from modelgym_cli.graph.speed.rowwise import DEFAULT_AXES, REDUCTIONS, row_inputs
 
-# For a tensor of the graph, a 2-D one with the same rows.
+# Maps a tensor to its 2-D form.
 _FlatTensors = dict[ir.Value, ir.Value]
 
 
 def flatten_rows(context: RewriteContext) -> None:
-    """Run linear layers, and the row-wise nodes after them, on 2-D tensors. Only the layers are counted."""
+    """Run linear layers, and the row-wise nodes after them, on 2-D tensors. `applied` counts the layers."""
     if not context.allows_zero:
         context.decline("the opset is below 14, where a Reshape cannot restore an empty axis")
         return
     flat: _FlatTensors = {}
     for node in list(context.graph):
-        if _unflattens(context, node):
+        if _is_reshape_from_2d(context, node):
             flat[node.outputs[0]] = inputs_of(node)[0]
-        elif _meets_uncertain_rows(context, node, flat):
+        elif _is_blocked_by_unknown_shape(context, node, flat):
             context.decline("two tensors are not known to have the same rows")
-        elif rows := _match_rows(context, node, flat):
+        elif rows := _inputs_to_flatten(context, node, flat):
             is_layer = op_of(node) == "MatMul"
             if context.may_change(node):
                 _flatten(context, node, rows, flat)
@@ -41,7 +42,7 @@ def flatten_rows(context: RewriteContext) -> None:
                 context.decline(PROTECTED)
 
 
-def _unflattens(context: RewriteContext, node: ir.Node) -> bool:
+def _is_reshape_from_2d(context: RewriteContext, node: ir.Node) -> bool:
     """Return whether a node is a Reshape that only regroups the rows of a 2-D tensor."""
     if op_of(node) != "Reshape" or not context.may_change(node):
         return False
@@ -51,7 +52,7 @@ def _unflattens(context: RewriteContext, node: ir.Node) -> bool:
     return len(before) == 2 and before[-1] == after[-1]
 
 
-def _match_rows(context: RewriteContext, node: ir.Node, flat: _FlatTensors) -> dict[int, ir.Value]:
+def _inputs_to_flatten(context: RewriteContext, node: ir.Node, flat: _FlatTensors) -> dict[int, ir.Value]:
     """Return the inputs to flatten, by index, if the node starts a flat stretch or continues one."""
     indices = row_inputs(context, node)
     rows = {index: value for index, value in enumerate(node.inputs) if index in indices and value is not None}
@@ -68,7 +69,7 @@ def _row_width(context: RewriteContext, value: ir.Value) -> int:
     return dims[-1] if dims and isinstance(dims[-1], int) else 0
 
 
-def _meets_uncertain_rows(context: RewriteContext, node: ir.Node, flat: _FlatTensors) -> bool:
+def _is_blocked_by_unknown_shape(context: RewriteContext, node: ir.Node, flat: _FlatTensors) -> bool:
     """Return whether a flat stretch has to end at this node only because too little is known of a shape."""
     if op_of(node) not in ELEMENTWISE:
         return False
@@ -94,6 +95,7 @@ def _may_differ_in_rows(dims: Dims, other: Dims | None) -> bool:
 
 
 def _flatten(context: RewriteContext, node: ir.Node, rows: Mapping[int, ir.Value], flat: _FlatTensors) -> None:
+    """Make a node run on the 2-D forms of `rows`, and add its outputs to `flat`."""
     for value in rows.values():
         if value not in flat:
             flat[value] = context.reshape(node, value, (-1, _row_width(context, value)), f"{value.name}.rows")
@@ -103,7 +105,8 @@ def _flatten(context: RewriteContext, node: ir.Node, rows: Mapping[int, ir.Value
         node.replace_input_with(index, flat[value])
     context.shapes.infer(node)
     for value, dims in old_dims.items():
-        flat[_unflatten_for_readers(context, node, value, dims)] = value
+        restored = _unflatten_for_readers(context, node, value, dims)
+        flat[restored] = value
 
 
 def _adapt_to_two_axes(context: RewriteContext, node: ir.Node) -> None:
@@ -124,9 +127,9 @@ def _adapt_to_two_axes(context: RewriteContext, node: ir.Node) -> None:
 
 
 def _unflatten_for_readers(context: RewriteContext, node: ir.Node, output: ir.Value, dims: Dims) -> ir.Value:
-    """Give an output's readers the shape that they had. Those that are flattened in turn leave the Reshape unused."""
+    """Reshape a 2-D output back to `dims` for its readers. The Reshape ends up unused if they are all flattened."""
     restored = context.reshape(node, output, dims, f"{output.name}.unflattened")
-    # It was added before the node, with the nodes that compute its shape, and belongs after it.
+    # `context.reshape` inserts before the node, but the Reshape reads its output and must follow it.
     reshape = producer_of(restored)
     context.graph.remove(reshape)
     node.append(reshape)
@@ -135,6 +138,6 @@ def _unflatten_for_readers(context: RewriteContext, node: ir.Node, output: ir.Va
     if output.is_graph_output():
         restored.name, output.name = output.name, restored.name
     output.replace_all_uses_with(restored, replace_graph_outputs=True)
-    # The Reshape was one of those readers.
+    # That also pointed the Reshape at its own output.
     reshape.replace_input_with(0, output)
     return restored

@@ -4,10 +4,11 @@ Before:  y = LayerNormalization(x, gain, offset);          qkv = Gemm(y, weight,
 After:   y = LayerNormalization(x, gain, offset + shift);  qkv = Gemm(y, weight + correction)
          and every other reader of y gets y - shift
 
-TensorRT's fused attention reads a bare MatMul's result in place, but a bias costs three copies
-of it. A LayerNormalization's rows `y = gain * z + offset` have `sum(z) = 0`, so `sum(y / gain)` is
-the same in every row, and a weight matrix can turn that constant into any bias. The offset is
-lifted to make the constant large, which keeps rounding out of it.
+TensorRT's fused attention reads a bare MatMul's result in place, but a bias costs three copies of it.
+
+A LayerNormalization's rows `y = gain * z + offset` have `sum(z) = 0`, so `c = sum(y / gain)` is the same in every
+row. With `v = 1 / (gain * c)`, every row has `y @ v = 1`, so `correction = outer(v, bias - shift @ weight)` adds the
+bias. Adding `shift`, called the lift, moves `c` away from 0, where rounding errors would swamp it.
 """
 
 from dataclasses import dataclass
@@ -25,10 +26,10 @@ from modelgym_cli.graph.speed.linear import Linear, as_linear, set_weights
 from modelgym_cli.graph.speed.rowwise import works_along_last_axis
 from modelgym_cli.tensors.feeds import Array
 
-# In standard deviations. It is too little to cost the rows any accuracy.
+# The size of `shift / gain`, in standard deviations of `z`. It is too little to cost the rows any accuracy.
 _LIFT = 0.25
-# Rounding the rows may disturb the bias by at most this share of one rounding of it.
-_MAX_RELATIVE_ERROR = 1.0
+# The hidden bias may be no less accurate than one that is rounded once.
+_MAX_ERROR_AMPLIFICATION = 1.0
 _MIN_GAIN = 2.0**-8
 
 
@@ -42,17 +43,18 @@ class _LayerNorm:
         """Return an offset that takes `sum(y / gain)` further from zero, rounded as it will be stored."""
         gain = self.gain.astype(np.float64)
         ratio = self.offset.astype(np.float64) / gain
-        lifted: Array = ((ratio + np.copysign(_LIFT, ratio.sum())) * gain).astype(self.offset.dtype)
+        lift = np.copysign(_LIFT, ratio.sum())
+        lifted: Array = ((ratio + lift) * gain).astype(self.offset.dtype)
         return lifted
 
-    def to_one(self) -> Array:
-        """Return the vector whose product with every lifted row is 1."""
+    def ones_projection(self) -> Array:
+        """Return `v`, whose dot product with every lifted row is 1."""
         inverse_gain = 1 / self.gain.astype(np.float64)
         vector: Array = inverse_gain / (inverse_gain @ self.lifted_offset().astype(np.float64))
         return vector
 
-    def relative_error(self) -> float:
-        """Return the rounding error of `sum(y / gain)` after the lift, in roundings of that sum itself."""
+    def error_amplification(self) -> float:
+        """Return the relative error of `c` after the lift, as a multiple of the rounding error of one value of `y`."""
         ratio = self.lifted_offset().astype(np.float64) / self.gain.astype(np.float64)
         return float(np.sqrt((1 + ratio**2).sum()) / abs(ratio.sum()))
 
@@ -69,9 +71,9 @@ def hide_qkv_biases(context: RewriteContext) -> None:
             context.decline("the layer does not follow a LayerNormalization with an offset")
         elif not context.may_change(node, norm.node):
             context.decline(PROTECTED)
-        elif np.abs(norm.gain).min() < _MIN_GAIN or norm.relative_error() > _MAX_RELATIVE_ERROR:
+        elif np.abs(norm.gain).min() < _MIN_GAIN or norm.error_amplification() > _MAX_ERROR_AMPLIFICATION:
             context.decline("the normalization's gains are too small to carry a bias accurately")
-        elif _leaves_range(linear, norm):
+        elif _would_overflow_fp16(linear, norm):
             context.decline(LEAVES_FP16_RANGE)
         else:
             _hide_bias(context, linear, norm)
@@ -98,42 +100,45 @@ def _keeps_rows(context: RewriteContext, node: ir.Node) -> bool:
     before, after = context.dims(node.inputs[0]), context.dims(node.outputs[0])
     if not before or not after or before[-1] != after[-1]:
         return False
-    return node.op_type == "Reshape" or node.attributes.get_int("axis", 0) % len(before) < len(before) - 1
+    if node.op_type == "Reshape":
+        return True
+    axis = node.attributes.get_int("axis", 0) % len(before)
+    return axis < len(before) - 1
 
 
-def _leaves_range(linear: Linear, norm: _LayerNorm) -> bool:
+def _would_overflow_fp16(linear: Linear, norm: _LayerNorm) -> bool:
     """Return whether the lifted offset, or the share of the bias that a weight must carry, is too large for fp16."""
-    largest_share = np.abs(norm.to_one()).max()
+    largest_share = np.abs(norm.ones_projection()).max()
     return overflows_fp16(norm.lifted_offset()) or overflows_fp16(linear.read_bias().astype(np.float64) * largest_share)
 
 
 def _hide_bias(context: RewriteContext, linear: Linear, norm: _LayerNorm) -> None:
     lifted = norm.lifted_offset()
     shift = lifted.astype(np.float64) - norm.offset.astype(np.float64)
-    to_one = norm.to_one()
+    projection = norm.ones_projection()
 
     def make_weight() -> Array:
         weight = linear.read_weight().astype(np.float32)
         # The lift adds `shift @ weight` to the result, which the bias has to take off again.
         bias = linear.read_bias().astype(np.float64) - shift.astype(np.float32) @ weight
-        return weight + np.outer(to_one, bias).astype(np.float32)
+        return weight + np.outer(projection, bias).astype(np.float32)
 
     set_weights(context, linear, "unbiased", out_features=linear.out_features, make_weight=make_weight)
     linear.node.resize_inputs(2)
     norm.node.replace_input_with(2, context.editor.constant(f"{norm.node.name}.lifted", lifted))
-    _lower_for_others(context, norm.node.outputs[0], linear.node, shift.astype(norm.offset.dtype))
+    _undo_shift_for_other_readers(context, norm.node.outputs[0], linear.node, shift.astype(norm.offset.dtype))
 
 
-def _lower_for_others(context: RewriteContext, rows: ir.Value, layer: ir.Node, shift: Array) -> None:
+def _undo_shift_for_other_readers(context: RewriteContext, rows: ir.Value, layer: ir.Node, shift: Array) -> None:
     """Give every reader of the lifted rows, other than `layer`, the values that it had before."""
     others = []
     for user, index in rows.uses():
         if user is layer or op_of(user) == "Shape":
             continue
         if index == 0 and user.graph is context.graph and _keeps_rows(context, user):
-            _lower_for_others(context, user.outputs[0], layer, shift)
+            _undo_shift_for_other_readers(context, user.outputs[0], layer, shift)
         elif branch := _residual_branch(context, user, index, len(shift)):
-            _lower_bias(context, branch, shift)
+            _subtract_from_bias(context, branch, shift)
         else:
             others.append((user, index))
     original_name = rows.name
@@ -163,7 +168,7 @@ def _residual_branch(context: RewriteContext, add: ir.Node, rows_index: int, wid
     return branch if context.only_user(other) is add and context.may_change(add, branch.node) else None
 
 
-def _lower_bias(context: RewriteContext, branch: Linear, shift: Array) -> None:
+def _subtract_from_bias(context: RewriteContext, branch: Linear, shift: Array) -> None:
     """Take the shift out of a residual branch's bias, which costs nothing in a run."""
     node = branch.node
     node.replace_input_with(2, context.editor.constant(f"{node.name}.lowered", branch.read_bias() - shift))
