@@ -134,9 +134,13 @@ def require(module: str, extra: str, purpose: str) -> ModuleType:
         return importlib.import_module(module)
     except ImportError as error:
         raise MissingDependencyError(
-            f"{purpose} needs {module}, which could not be imported ({first_line(error)}).",
-            f"Install the '{extra}' extra: {install_command(extra)}",
+            f"{purpose} needs {module}, which could not be imported ({first_line(error)}).", extra_hint(extra)
         ) from error
+
+
+def extra_hint(extra: str) -> str:
+    """Return the hint for a missing package that this extra brings."""
+    return f"Install the '{extra}' extra: {install_command(extra)}"
 
 
 def first_line(error: BaseException) -> str:

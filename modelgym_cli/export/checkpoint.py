@@ -13,14 +13,7 @@ from typing import Any
 from huggingface_hub import errors as hub_errors
 
 from modelgym_cli.data.hub_files import UncachedFileError, hub_file
-from modelgym_cli.errors import (
-    InputError,
-    MgymError,
-    MissingDependencyError,
-    UnavailableError,
-    first_line,
-    install_command,
-)
+from modelgym_cli.errors import InputError, MgymError, MissingDependencyError, UnavailableError, extra_hint, first_line
 
 _log = logging.getLogger(__name__)
 
@@ -139,7 +132,7 @@ def _missing_library_error(model: str, error: ImportError) -> MgymError:
     # transformers' own advice follows the first sentence, and is cut off with the line.
     cause = first_line(error).partition(". ")[0].removesuffix(".")
     is_extra = re.search(r"\b(timm|torchvision)\b", cause, re.IGNORECASE)
-    hint = f"Install the 'timm' extra: {install_command('timm')}" if is_extra else "Install it with pip."
+    hint = extra_hint("timm") if is_extra else "Install it with pip."
     return MissingDependencyError(f"{model} needs a library that is missing: {cause}.", hint)
 
 

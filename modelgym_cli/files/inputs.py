@@ -3,6 +3,8 @@
 import glob
 import hashlib
 import os
+import re
+import shlex
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,10 +18,11 @@ StrPath = str | os.PathLike[str]
 PLAN_MAGIC = {b"ftrt": "tensorrt", b"vtrt": "rtx"}
 
 _EXPORT_FIRST = "Make an ONNX file from the model first: mgym export MODEL"
-_SUFFIXES = {"calibration table": ".cache", "engine": ".engine", "model": ".onnx"}
-_MADE_BY = {
-    "calibration table": "mgym calibrate MODEL.onnx --data SAMPLES -o TABLE",
-    "engine": "mgym build MODEL.onnx",
+_HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+")
+_SUFFIX_AND_COMMAND = {
+    "calibration table": (".cache", "mgym calibrate MODEL.onnx --data SAMPLES -o TABLE"),
+    "engine": (".engine", "mgym build MODEL.onnx"),
+    "model": (".onnx", ""),
 }
 
 
@@ -79,10 +82,13 @@ def _hint_for_missing(path: Path, what: str) -> str:
     parts = sorted(path.parent.glob(f"{glob.escape(path.stem)}.*{glob.escape(path.suffix)}")) if path.suffix else []
     if parts:
         return f"Name one of these instead: {listing(map(str, parts))}."
-    if what in _SUFFIXES and (whole := Path(f"{path}{_SUFFIXES[what]}")).is_file():
+    suffix, command = _SUFFIX_AND_COMMAND.get(what, ("", ""))
+    if suffix and (whole := Path(f"{path}{suffix}")).is_file():
         return f"Did you mean {whole}?"
+    if what == "model" and _HUB_ID.fullmatch(str(path)) and path.suffix.lower() != suffix and not path.parent.exists():
+        return f"If it is a Hub id, make an ONNX file first: mgym export {shlex.quote(str(path))}"
     hint = f"Check the path. The current folder is {Path.cwd()}."
-    return f"{hint} To make one: {_MADE_BY[what]}" if what in _MADE_BY else hint
+    return f"{hint} To make one: {command}" if command else hint
 
 
 def plan_start(file: BinaryIO) -> int | None:

@@ -78,10 +78,10 @@ def read_coco(path: Path) -> list[Example]:
         x, y, width, height = each.bbox
         corners = (x, y, x + width, y + height)
         objects[each.image_id].append(TrueBox(names[each.category_id], each.category_id, corners, bool(each.iscrowd)))
-    files = [image.file_name.replace("\\", "/") for image in document.images]
+    files = [as_here(Path(image.file_name.replace("\\", "/"))) for image in document.images]
     folder = _image_folder(path, files[0])
     return [
-        Example(folder / as_here(Path(file)), objects[image.id], f"{path}, {file}")
+        Example(folder / file, objects[image.id], f"{path}, {file}")
         for image, file in zip(document.images, files, strict=True)
     ]
 
@@ -91,13 +91,13 @@ def _check_listed(key: object, listed: Mapping[Any, object], what: str, path: Pa
         raise InputError(f"An annotation in {path} has the {what} {key}, which the file does not list.", "Remove it.")
 
 
-def _image_folder(path: Path, first_image: str) -> Path:
+def _image_folder(path: Path, first_image: Path) -> Path:
     """Find the images where COCO itself, CVAT, FiftyOne and Roboflow put them."""
     split = path.stem.removeprefix("instances_")
     roots = (path.parent, path.absolute().parent.parent)
     folders = [root / inner for root in roots for inner in ("", split, f"images/{split}", "images", "data")]
     for folder in folders:
-        if (folder / as_here(Path(first_image))).is_file():
+        if (folder / first_image).is_file():
             return folder
     raise InputError(
         f"{path} lists {first_image}, which was not found.", f"Put the images in one of: {listing(folders)}."

@@ -3,7 +3,6 @@
 import functools
 import importlib.util
 import os
-import re
 import runpy
 import shlex
 import weakref
@@ -24,7 +23,6 @@ from modelgym_cli.graph.io.messages import is_a, tensors_and_holders
 # Real models nest three or four deep. Protobuf's parser gives up at 32.
 DEEPEST_NESTING = 16
 _GET_IT_AGAIN = "Copy, download or export the model again."
-_HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+")
 
 
 class OpenFile:
@@ -99,19 +97,12 @@ def read_model_head(path: Path) -> bytes:
     """Return the first bytes of what should be an ONNX file."""
     # A path that cannot be examined is left for read_head to explain.
     with suppress(OSError):
-        _refuse_unexported(path)
+        if (path / "config.json").is_file():
+            if found := sorted([*path.glob("*.onnx"), *path.glob("onnx/*.onnx")]):
+                raise InputError(f"The model {path} is a folder.", f"Name the ONNX file in it: {listing(found)}")
+            export = f"mgym export {shlex.quote(str(path))}"
+            raise InputError(f"The model {path} is a folder with no ONNX file.", f"Make one first: {export}")
     return read_head(path, "model")
-
-
-def _refuse_unexported(path: Path) -> None:
-    """Raise InputError if the path is a Hugging Face model's folder, or can only be its Hub id."""
-    export = f"mgym export {shlex.quote(str(path))}"
-    if (path / "config.json").is_file():
-        if found := sorted([*path.glob("*.onnx"), *path.glob("onnx/*.onnx")]):
-            raise InputError(f"The model {path} is a folder.", f"Name the ONNX file in it: {listing(found)}")
-        raise InputError(f"The model {path} is a folder with no ONNX file.", f"Make one first: {export}")
-    if _HUB_ID.fullmatch(str(path)) and path.suffix.lower() != ".onnx" and not path.parent.exists():
-        raise InputError(f"The model {path} does not exist.", f"If it is a Hub id, make an ONNX file first: {export}")
 
 
 def graphs_in(graph: Any, depth: int = 0) -> Iterator[Any]:
