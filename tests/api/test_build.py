@@ -179,6 +179,21 @@ def test_failures_name_the_node_the_cause_and_the_next_step(mgym, text, code, ex
     assert len(message.splitlines()) == 2
 
 
+def test_shapes_that_fit_one_branch_are_built_by_freezing_what_chooses_it(mgym):
+    text = """g (float[n] x, int64 rate) => (float[2, 2] y) {
+        is_high = Equal(rate, high)
+        y = If(is_high) <
+            then_branch = a () => (float[2, 2] p) { half = Slice(x, zero, four) p = Reshape(half, square) },
+            else_branch = b () => (float[2, 2] q) { q = Reshape(x, square) }
+        >
+    }"""
+    write("f.onnx", text, high=i64(16000), zero=i64([0]), four=i64([4]), square=i64([2, 2]))
+    message = mgym("build", "f.onnx", "--shapes", "x:8", code=2).stderr
+    assert "--freeze rate=VALUE" in message
+    assert ".cpp" not in message
+    mgym("build", "f.onnx", "--shapes", "x:8", "--freeze", "rate=16000")
+
+
 def test_weights_that_another_model_uses_are_not_deleted(mgym):
     onnx.save(onnx.load("m.onnx"), "a.onnx", save_as_external_data=True, location="w.data")
     Path("b.onnx").write_bytes(Path("a.onnx").read_bytes())

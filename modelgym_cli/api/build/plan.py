@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from modelgym_cli.api.build.packed import PackedBuild
+from modelgym_cli.api.build.refusals.branches import offering_to_freeze
 from modelgym_cli.api.build.refusals.inquiry import explaining
 from modelgym_cli.api.build.weakly_typed import prepare_weakly_typed
 from modelgym_cli.api.compile import compile_model
@@ -104,7 +105,7 @@ def build_plan(
         _log.log(level, "Building with %s: %s", sdk, _settings_text(graph.report.effective, compiler.effective))
         _warn_of_known_sdk_bugs(compiler, graph, precision.weights_only)
         name = _plan_name(spec, replace(signature, axis_limits=source.signature.axis_limits))
-        with nullcontext() if compiler.is_weak else diagnose_failure(graph.measurements):
+        with offering_to_freeze(source), nullcontext() if compiler.is_weak else diagnose_failure(graph.measurements):
             plan = compile_model(compiler, graph.model, profiles, weak_typing, name)
     compiler.fallbacks.warn()
 

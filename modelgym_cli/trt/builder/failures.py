@@ -22,7 +22,7 @@ _NO_DRIVER = re.compile(
 _CPP_CONTEXT = re.compile(
     r"""^.*Assertion\ failed:\ .*?(&&\ "|:\ (?=[A-Z]))   # A failed condition, before its sentence
     | ^.*&&\ "
-    | \ In\ \w+\ at\ \S+:\d+                             # Places in TensorRT's source
+    | \ In\ [\w()]+\ at\ \S+:\d+                         # Places in TensorRT's source
     | \[\w+\.(cpp|h|cc)\b[^\]]*\]\ ?
     | \b\w+\.(cpp|h|cc):\d+:\ """,
     re.VERBOSE,
@@ -30,9 +30,13 @@ _CPP_CONTEXT = re.compile(
 _ERROR_CODE = re.compile(r"^.*?Error Code \d+: [\w ]+ \((.*)\)$")
 _REQUESTED_BYTES = re.compile(r"OutOfMemory \(Requested size was (\d+) bytes")
 _SIZE_FLAGS = "--seq-len, --max-batch or --dim"
-_NARROW_THE_RANGE = f"Narrow the range with {_SIZE_FLAGS} to shapes that the model takes."
+_GIVE_OTHER_SIZES = f"Give only sizes that the model takes, with --shapes, {_SIZE_FLAGS}."
 _REWRITE_THE_STEP = "Write that step another way in the model, and export it again."
 _LONGEST_QUOTE = 400
+
+
+class ImpossibleProfileError(InputError):
+    """A profile has shapes at which the graph cannot run."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -204,8 +208,8 @@ def check_warnings(log: Transcript) -> None:
     """Raise what TensorRT merely logs, where it means that the engine is broken."""
     for message in log.warnings + log.errors:
         if _IMPOSSIBLE_PROFILE.search(message):
-            raise InputError(
-                f"The model cannot take every shape in the profile: {_cleaned(message)}", _NARROW_THE_RANGE
+            raise ImpossibleProfileError(
+                f"The model cannot take every shape in the profile: {_cleaned(message)}", _GIVE_OTHER_SIZES
             )
 
 

@@ -7,6 +7,7 @@ from functools import partial
 
 import onnx_ir as ir
 
+from modelgym_cli.api.build.refusals.branches import is_setting
 from modelgym_cli.api.build.refusals.culprits import Culprits
 from modelgym_cli.api.build.refusals.trials import OutOfTime, Trials
 from modelgym_cli.errors import Refusal
@@ -78,7 +79,7 @@ class Remedies:
     def _settings_of(self, refusal: Refusal, nodes: Sequence[ir.Node]) -> list[TensorSpec]:
         """Return the inputs of one integer or bool that alone decide an operand of the nodes, or of what holds them."""
         graph = self.culprits.model.graph
-        settings = {spec.name: spec for spec in self.signature.inputs if _is_setting(spec)}
+        settings = {spec.name: spec for spec in self.signature.inputs if is_setting(spec)}
         from_data = following(graph, (value for value in graph.inputs if value.name not in settings))
         readers = [each for node in nodes for each in self.culprits.enclosing(node)]
         operands = {value for node in readers for value in inputs_of(node)} - from_data
@@ -132,10 +133,6 @@ def _milder_settings(settings: PrecisionSettings, nodes: Sequence[ir.Node]) -> I
         yield f"--precision none{instead}", plain
         if settings.optimize:
             yield f"--precision none --no-optimize{instead}", replace(plain, optimize=False)
-
-
-def _is_setting(spec: TensorSpec) -> bool:
-    return not spec.is_float and spec.dtype != "str" and spec.shape is not None and set(spec.shape) <= {1}
 
 
 def _flags(flag: str, values: Sequence[str]) -> str:
