@@ -15,7 +15,7 @@ from modelgym_cli import DataOptions, PrecisionSettings, ShapeSettings, calibrat
 from modelgym_cli.cpu.model import CpuModel
 from modelgym_cli.graph.source import Source
 from modelgym_cli.rewriting.pipeline import rewrite
-from modelgym_cli.tensors.profiles import resolve_profiles
+from modelgym_cli.tensors.resolving import resolve_profiles
 
 
 def first_output(runner: CpuModel, feeds: list[dict[str, np.ndarray]]) -> np.ndarray:

@@ -16,7 +16,7 @@ from modelgym_cli.files.outputs import check_outputs, remove_if_empty
 from modelgym_cli.formats.export_metadata import ExportMetadata
 from modelgym_cli.settings.dynamic_axes import DynamicAxes, DynamicAxis, parse_dynamic_axes
 from modelgym_cli.settings.export import exporter_named
-from modelgym_cli.tensors.profiles import DEFAULT_SEQ_LEN
+from modelgym_cli.tensors.resolving import DEFAULT_SEQ_LEN
 from modelgym_cli.tensors.signature import TensorSpec
 
 if TYPE_CHECKING:

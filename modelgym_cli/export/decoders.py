@@ -11,7 +11,7 @@ from transformers.modeling_outputs import BaseModelOutput
 from modelgym_cli.errors import InputError
 from modelgym_cli.export.examples import ExampleMaker, Examples, Part, arguments_of
 from modelgym_cli.export.job import Tensors
-from modelgym_cli.tensors.profiles import DEFAULT_SEQ_LEN
+from modelgym_cli.tensors.resolving import DEFAULT_SEQ_LEN
 from modelgym_cli.tensors.signature import AxisLimit, ValueRange
 
 # Runs a decoder once on named inputs, and adds to the cache if it is given one.

@@ -14,7 +14,7 @@ from modelgym_cli.export.checkpoint import Checkpoint
 from modelgym_cli.export.job import Axes, Call, Tensors, image_limit
 from modelgym_cli.export.processors import Processors
 from modelgym_cli.export.request import ExportRequest
-from modelgym_cli.tensors.profiles import DEFAULT_MAX_BATCH, DEFAULT_OPT_BATCH, DEFAULT_SEQ_LEN
+from modelgym_cli.tensors.resolving import DEFAULT_MAX_BATCH, DEFAULT_OPT_BATCH, DEFAULT_SEQ_LEN
 from modelgym_cli.tensors.signature import AxisLimit, ValueRange
 
 # transformers' names for a model's text, image, waveform and spectrogram input.

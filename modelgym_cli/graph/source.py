@@ -23,7 +23,8 @@ from modelgym_cli.settings.shapes import AxisRange, ShapeSettings
 from modelgym_cli.tensors.batching import CPU_BATCH
 from modelgym_cli.tensors.engine_io import EngineIo
 from modelgym_cli.tensors.frozen import RemovedInputs
-from modelgym_cli.tensors.profiles import Profile, axis_ranges, known_ranges
+from modelgym_cli.tensors.profiles import Profile, axis_ranges
+from modelgym_cli.tensors.resolving import known_ranges
 from modelgym_cli.tensors.signature import Signature
 
 

@@ -26,7 +26,8 @@ from modelgym_cli.settings.shapes import ShapeSettings
 from modelgym_cli.tensors.axes import AxisRole, axis_roles
 from modelgym_cli.tensors.batching import shapes_at
 from modelgym_cli.tensors.feeds import Array, Feed
-from modelgym_cli.tensors.profiles import Profile, axis_ranges, resolve_profiles
+from modelgym_cli.tensors.profiles import Profile, axis_ranges
+from modelgym_cli.tensors.resolving import resolve_profiles
 from modelgym_cli.tensors.signature import Signature
 
 # These are relative L2 errors. An exact rule changes only the order of sums, and the rounding of its new constants.

@@ -1,4 +1,4 @@
-"""The shape settings as users state them. `tensors.profiles` resolves them against a model."""
+"""The shape settings as users state them. `tensors.resolving` resolves them against a model."""
 
 import operator
 import re

@@ -23,7 +23,7 @@ from modelgym_cli.settings.gate import Gate
 from modelgym_cli.settings.io import IoSettings
 from modelgym_cli.settings.precision import PrecisionSettings
 from modelgym_cli.settings.shapes import ShapeSettings
-from modelgym_cli.tensors.profiles import resolve_profiles
+from modelgym_cli.tensors.resolving import resolve_profiles
 from modelgym_cli.tuning.builders import find_builders
 from modelgym_cli.tuning.exporting import export_once
 from modelgym_cli.tuning.labelled import LabelledCheck

@@ -11,7 +11,7 @@ from modelgym_cli.formats.manifest import read_manifest
 from modelgym_cli.graph.source import Source
 from modelgym_cli.rewriting.packing import pack
 from modelgym_cli.settings.build import BuildSpec
-from modelgym_cli.tensors.profiles import resolve_profiles
+from modelgym_cli.tensors.resolving import resolve_profiles
 from tests.support.text_encoders import HEADS, WIDTH, text_encoder
 
 SMALL = ("--seq-len=32", "--max-batch=2")

@@ -18,7 +18,7 @@ from modelgym_cli.formats.tables.table import Table
 from modelgym_cli.graph.precision.cast import apply_types
 from modelgym_cli.graph.repair.normalize import normalize
 from modelgym_cli.graph.source import Source
-from modelgym_cli.tensors.profiles import resolve_profiles
+from modelgym_cli.tensors.resolving import resolve_profiles
 from tests.support import graphs, heads
 from tests.support.graphs import f32, i64, write
 

@@ -11,7 +11,7 @@ from modelgym_cli.data.synthetic import generate
 from modelgym_cli.graph.io.loading import load_model
 from modelgym_cli.graph.source import Source
 from modelgym_cli.rewriting.pipeline import rewrite
-from modelgym_cli.tensors.profiles import resolve_profiles
+from modelgym_cli.tensors.resolving import resolve_profiles
 
 
 def write(path, text, opset=17, **weights):

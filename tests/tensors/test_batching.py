@@ -3,7 +3,7 @@ import pytest
 
 from modelgym_cli import AxisRange, ShapeSettings
 from modelgym_cli.tensors import batching
-from modelgym_cli.tensors.profiles import resolve_profiles
+from modelgym_cli.tensors.resolving import resolve_profiles
 from modelgym_cli.tensors.signature import Signature, TensorSpec
 
 

@@ -8,7 +8,8 @@ from modelgym_cli import InputError, ShapeProfile, ShapeSettings
 from modelgym_cli.settings.build import BuildSpec
 from modelgym_cli.settings.shapes import parse_pin
 from modelgym_cli.tensors.ladder import MOST_RUNGS
-from modelgym_cli.tensors.profiles import is_exact, resolve_profiles
+from modelgym_cli.tensors.profiles import is_exact
+from modelgym_cli.tensors.resolving import resolve_profiles
 from modelgym_cli.tensors.signature import Signature, TensorSpec, ValueRange
 
 MASKED = {"mask": ValueRange(0, 1, is_mask=True)}

@@ -8,7 +8,7 @@ from PIL import Image
 from modelgym_cli import Engine, InputError, ShapeSettings, TensorRTBuilder
 from modelgym_cli.formats.export_metadata import METADATA_KEY, ExportMetadata
 from modelgym_cli.graph.source import Source
-from modelgym_cli.tensors.profiles import resolve_profiles, resolve_within
+from modelgym_cli.tensors.resolving import resolve_profiles, resolve_within
 from modelgym_cli.tensors.signature import AxisLimit
 from tests.data.reading import read
 from tests.support import graphs

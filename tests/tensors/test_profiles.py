@@ -1,7 +1,8 @@
 import pytest
 
 from modelgym_cli import AxisRange, InputError, ShapeProfile, ShapeSettings
-from modelgym_cli.tensors.profiles import best_profile, resolve_profiles, resolve_within
+from modelgym_cli.tensors.profiles import best_profile
+from modelgym_cli.tensors.resolving import resolve_profiles, resolve_within
 from modelgym_cli.tensors.signature import AxisLimit, Signature, TensorSpec
 
 TEXT = Signature(

@@ -2,7 +2,7 @@ import pytest
 
 from modelgym_cli import ShapeSettings
 from modelgym_cli.graph.source import Source
-from modelgym_cli.tensors.profiles import resolve_profiles
+from modelgym_cli.tensors.resolving import resolve_profiles
 from modelgym_cli.tuning.pins import choose_pins
 from tests.support import graphs
 from tests.tuning.helpers import texts

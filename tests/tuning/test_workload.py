@@ -2,7 +2,7 @@ import numpy as np
 
 from modelgym_cli import DataOptions, ShapeSettings
 from modelgym_cli.graph.source import Source
-from modelgym_cli.tensors.profiles import resolve_profiles
+from modelgym_cli.tensors.resolving import resolve_profiles
 from modelgym_cli.tuning.workload import split_samples
 from tests.support import graphs
 from tests.tuning.helpers import texts

@@ -19,7 +19,8 @@ from modelgym_cli.tensors.batching import ONE_ROW, batch_range, batch_size, shap
 from modelgym_cli.tensors.engine_io import EngineIo
 from modelgym_cli.tensors.feeds import Feed, shapes_of
 from modelgym_cli.tensors.padding import concatenate_padded, single_samples
-from modelgym_cli.tensors.profiles import Profile, axis_ranges, resolve_within
+from modelgym_cli.tensors.profiles import Profile, axis_ranges
+from modelgym_cli.tensors.resolving import resolve_within
 from modelgym_cli.tensors.signature import Signature
 
 _DEFAULT_BATCH_SIZES = (1, 8, 32)

@@ -10,7 +10,8 @@ from modelgym_cli.files.inputs import read_head, sha256_of
 from modelgym_cli.graph.source import Source
 from modelgym_cli.settings.build import BuildSpec
 from modelgym_cli.settings.data import data_files
-from modelgym_cli.tensors.profiles import profile_to_json, resolve_profiles
+from modelgym_cli.tensors.profiles import profile_to_json
+from modelgym_cli.tensors.resolving import resolve_profiles
 from modelgym_cli.trt.cuda import find_gpu
 from modelgym_cli.trt.sdk import load_sdk
 from modelgym_cli.version import __version__

@@ -27,7 +27,8 @@ from modelgym_cli.settings.shapes import AUTO_PIN
 from modelgym_cli.tensors.engine_io import FP16_IO_PLAN_NAME
 from modelgym_cli.tensors.ladder import LADDER_PLAN_NAME
 from modelgym_cli.tensors.multiples import plan_words
-from modelgym_cli.tensors.profiles import Profile, resolve_profiles
+from modelgym_cli.tensors.profiles import Profile
+from modelgym_cli.tensors.resolving import resolve_profiles
 from modelgym_cli.tensors.signature import Signature
 from modelgym_cli.trt.builder.compiler import Compiler
 from modelgym_cli.trt.sdk import Sdk, load_sdk

@@ -13,7 +13,7 @@ from modelgym_cli.data.labelled.reading import read_labelled
 from modelgym_cli.graph.source import Source
 from modelgym_cli.settings.gate import Gate
 from modelgym_cli.settings.tasks import AnswerOptions
-from modelgym_cli.tensors.profiles import resolve_profiles
+from modelgym_cli.tensors.resolving import resolve_profiles
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -22,7 +22,8 @@ from modelgym_cli.settings.tasks import AnswerOptions, TaskName, task_named
 from modelgym_cli.tasks.registry import detect_task
 from modelgym_cli.tensors.batching import CPU_BATCH
 from modelgym_cli.tensors.engine_io import AsSource
-from modelgym_cli.tensors.profiles import Profile, resolve_within
+from modelgym_cli.tensors.profiles import Profile
+from modelgym_cli.tensors.resolving import resolve_within
 from modelgym_cli.tensors.runner import Runner, check_interface
 
 

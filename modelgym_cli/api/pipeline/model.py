@@ -18,7 +18,8 @@ from modelgym_cli.settings.data import DataOptions
 from modelgym_cli.settings.engine import EngineOptions
 from modelgym_cli.settings.shapes import AxisRange, ShapeSettings
 from modelgym_cli.tensors.batching import batch_range, engine_batch
-from modelgym_cli.tensors.profiles import axis_ranges, known_ranges
+from modelgym_cli.tensors.profiles import axis_ranges
+from modelgym_cli.tensors.resolving import known_ranges
 from modelgym_cli.tensors.runner import Runner
 from modelgym_cli.tensors.signature import AxisLimit, Signature, TensorSpec
 from modelgym_cli.trt.runtime.engine import open_engine

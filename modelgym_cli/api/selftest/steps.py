@@ -23,7 +23,7 @@ from modelgym_cli.jobs.worker import serve
 from modelgym_cli.settings.build import BuildSpec
 from modelgym_cli.settings.precision import CalibrationMethod, Precision, PrecisionSettings
 from modelgym_cli.tensors.feeds import Feed
-from modelgym_cli.tensors.profiles import resolve_profiles
+from modelgym_cli.tensors.resolving import resolve_profiles
 from modelgym_cli.trt.runtime.engine import Engine
 
 _MODEL = "model.onnx"

@@ -30,7 +30,8 @@ from modelgym_cli.metrics.expected import OutputKind
 from modelgym_cli.metrics.tolerances import tolerances_for
 from modelgym_cli.rewriting.io import states_normalization
 from modelgym_cli.settings.budget import Budget
-from modelgym_cli.tensors.profiles import Profile, resolve_within
+from modelgym_cli.tensors.profiles import Profile
+from modelgym_cli.tensors.resolving import resolve_within
 from modelgym_cli.tensors.runner import Runner, check_interface
 from modelgym_cli.trt.runtime.kernel_cache import cache_folder
 

@@ -11,7 +11,7 @@ from modelgym_cli.graph.source import Source
 from modelgym_cli.metrics.scorecard import Criteria
 from modelgym_cli.metrics.tolerances import tolerances_for
 from modelgym_cli.rewriting.recipe import Recipe
-from modelgym_cli.tensors.profiles import resolve_profiles
+from modelgym_cli.tensors.resolving import resolve_profiles
 from tests.support import graphs
 
 

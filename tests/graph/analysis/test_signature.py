@@ -3,7 +3,7 @@ import pytest
 from modelgym_cli import InputError, ShapeSettings
 from modelgym_cli.graph.analysis.signature import read_signature
 from modelgym_cli.graph.io.loading import load_model
-from modelgym_cli.tensors.profiles import resolve_profiles
+from modelgym_cli.tensors.resolving import resolve_profiles
 from modelgym_cli.tensors.signature import ValueRange
 from tests.support import graphs
 

@@ -5,7 +5,7 @@ from modelgym_cli import InputError, ShapeSettings
 from modelgym_cli.cpu.model import CpuModel
 from modelgym_cli.graph.repair.normalize import normalize
 from modelgym_cli.graph.source import Source
-from modelgym_cli.tensors.profiles import resolve_profiles
+from modelgym_cli.tensors.resolving import resolve_profiles
 from tests.support.arrays import assert_close
 from tests.support.foreign.quant import flat_stft, old_group_normalization, question_marks
 from tests.support.graphs import i64, normal, run_exact, write

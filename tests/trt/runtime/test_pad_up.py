@@ -9,7 +9,7 @@ import pytest
 from modelgym_cli import Engine, ShapeProfile, ShapeSettings, TensorRTBuilder, verify
 from modelgym_cli.cpu.model import CpuModel
 from modelgym_cli.graph.source import Source
-from modelgym_cli.tensors.profiles import resolve_profiles
+from modelgym_cli.tensors.resolving import resolve_profiles
 from modelgym_cli.trt.runtime.context import Context
 from modelgym_cli.trt.runtime.pad_axes import pad_into
 from modelgym_cli.trt.runtime.pad_up import Padder
