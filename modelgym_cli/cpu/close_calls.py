@@ -17,14 +17,13 @@ from modelgym_cli.errors import InputError, ToolError
 from modelgym_cli.graph.analysis.decisions import (
     RANKINGS,
     Decision,
-    ancestors,
     find_decisions,
     may_decide,
     picks_rows,
     ranking_behind,
     rectifies_an_output,
 )
-from modelgym_cli.graph.editing import HALF_TYPES, inputs_of
+from modelgym_cli.graph.editing import HALF_TYPES, ancestors, inputs_of
 from modelgym_cli.graph.precision.branches import deciding_ifs, take_branches
 from modelgym_cli.graph.precision.nudges import Controls, add_nudges
 from modelgym_cli.graph.precision.probes import exposed
@@ -186,8 +185,7 @@ class _SteerableModel:
         """The outputs that are a ranking's own indices."""
         self.score_names: dict[Decision, str] = {}
         for output in model.graph.outputs:
-            producer = output.producer()
-            behind = ancestors([producer]) if producer else set()
+            behind = ancestors([output.producer()])
             if deciding := behind & (by_node.keys() | pickers):
                 self.decided[output.name or ""] = frozenset(deciding)
             if ranking := ranking_behind(output):

@@ -1,6 +1,6 @@
 """Holds the operator groups, and the small reads and edits, that passes share."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -45,6 +45,18 @@ def tensors_of(node: ir.Node) -> list[ir.Value]:
 def input_at(node: ir.Node, index: int) -> ir.Value | None:
     """Return the input at this position, or None if it is left out."""
     return node.inputs[index] if index < len(node.inputs) else None
+
+
+def ancestors(nodes: Iterable[ir.Node | None], stop_at: Container[ir.Node] = ()) -> set[ir.Node]:
+    """Return these nodes and all that they depend on, as far back as those in `stop_at`, which are left out."""
+    found = set()
+    pending = list(nodes)
+    while pending:
+        node = pending.pop()
+        if node is not None and node not in stop_at and node not in found:
+            found.add(node)
+            pending += node.predecessors()
+    return found
 
 
 def constant_tensor(value: ir.Value | None) -> ir.TensorProtocol | None:

@@ -11,6 +11,7 @@ from modelgym_cli.graph.analysis.output_layout import is_made_by
 from modelgym_cli.graph.editing import (
     MATMULS_AND_CONVS,
     MOVES_VALUES,
+    ancestors,
     constant_array,
     constant_scalar,
     input_at,
@@ -217,20 +218,6 @@ def _is_computed(value: ir.Value, activations: set[ir.Value]) -> bool:
     while (node := value.producer()) is not None and op_of(node) in MOVES_VALUES | {"Cast"}:
         value = inputs_of(node)[0]
     return node is not None and is_float(value) and value in activations
-
-
-def ancestors(nodes: list[ir.Node]) -> set[ir.Node]:
-    """Return these nodes, and all whose values or data-dependent shapes reach them."""
-    found = set(nodes)
-    pending = list(nodes)
-    while pending:
-        node = pending.pop()
-        for value in inputs_of(node):
-            producer = value.producer()
-            if producer is not None and producer not in found:
-                found.add(producer)
-                pending.append(producer)
-    return found
 
 
 def ranking_behind(output: ir.Value) -> ir.Node | None:

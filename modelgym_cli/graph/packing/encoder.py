@@ -3,12 +3,12 @@
 import onnx_ir as ir
 
 from modelgym_cli.errors import InputError
-from modelgym_cli.graph.editing import Editor, all_values
+from modelgym_cli.graph.editing import Editor, all_values, ancestors
 from modelgym_cli.graph.packing.head import HeadCopier, reads_first_tokens_only
 from modelgym_cli.graph.packing.outputs import per_token_outputs
 from modelgym_cli.graph.packing.probing import UNPACKED_HINT, Probe, Survey
 from modelgym_cli.graph.packing.rows import Rows, pack_trunk
-from modelgym_cli.graph.packing.trunk import ancestors, split_encoder
+from modelgym_cli.graph.packing.trunk import split_encoder
 from modelgym_cli.graph.repair.normalize import normalize
 from modelgym_cli.tensors.packing import PACKED_SUFFIX, POSITIONS, SEGMENTS_SUFFIX, TOKENS
 

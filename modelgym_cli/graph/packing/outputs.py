@@ -4,8 +4,9 @@ import numpy as np
 import onnx_ir as ir
 
 from modelgym_cli.errors import InputError
+from modelgym_cli.graph.editing import ancestors
 from modelgym_cli.graph.packing.probing import MORE_TEXTS, Survey, cannot_pack
-from modelgym_cli.graph.packing.trunk import Split, ancestors
+from modelgym_cli.graph.packing.trunk import Split
 
 
 def per_token_outputs(graph: ir.Graph, survey: Survey, split: Split) -> list[ir.Value]:

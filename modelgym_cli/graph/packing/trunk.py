@@ -4,14 +4,14 @@ The trunk is the nodes that work on each token alone, and attention. Its rows ma
 where a text's tokens are pooled or picked, and needs one text to a row.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import onnx_ir as ir
 
 from modelgym_cli.graph.analysis.attention import Attention, find_attention
 from modelgym_cli.graph.analysis.shape_inference import ELEMENTWISE
-from modelgym_cli.graph.editing import constant_array, constant_scalar, input_at, inputs_of, op_of
+from modelgym_cli.graph.editing import ancestors, constant_array, constant_scalar, input_at, inputs_of, op_of
 from modelgym_cli.graph.packing.probing import TOKENS, Survey, cannot_pack
 
 BROADCASTS = ELEMENTWISE | {"Celu", "IsInf", "PRelu", "Selu", "Sign", "Softsign", "Sum", "Xor"}
@@ -69,17 +69,6 @@ def split_encoder(graph: ir.Graph, survey: Survey) -> Split:
         in_head=frozenset(in_head),
         masked=frozenset(masked),
     )
-
-
-def ancestors(nodes: Iterable[ir.Node | None]) -> set[ir.Node]:
-    """Return these nodes, and all that they depend on."""
-    found = {node for node in nodes if node is not None}
-    pending = list(found)
-    while pending:
-        new = set(pending.pop().predecessors()) - found
-        found |= new
-        pending += new
-    return found
 
 
 def counts_tokens(node: ir.Node, survey: Survey) -> bool:

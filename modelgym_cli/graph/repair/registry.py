@@ -6,7 +6,7 @@ from dataclasses import replace
 import onnx_ir as ir
 
 from modelgym_cli.formats.rewrite_report import Repair
-from modelgym_cli.graph.editing import Editor, op_of, swap_names
+from modelgym_cli.graph.editing import Editor, ancestors, op_of, swap_names
 from modelgym_cli.graph.repair.lineage import Lineage, producers_by_node
 from modelgym_cli.graph.repair.normalize import normalize, remove_unused
 from modelgym_cli.graph.repair.rule import Declined, Replacement, Rule, Writer
@@ -138,7 +138,8 @@ def _apply(rule: Rule, model: ir.Model) -> tuple[Repair, dict[str, list[str]]]:
             declined[node.name or ""] = str(reason)
             continue
         if replacement is not None:
-            new_nodes = _nodes_behind(_replace(node, replacement, writer, known), known)
+            results = _replace(node, replacement, writer, known)
+            new_nodes = ancestors((value.producer() for value in results), stop_at=known)
             known.update(new_nodes)
             added[node.name or ""] = [each.name or "" for each in new_nodes]
     return Repair(name=rule.name, nodes=tuple(added), declined=declined), added
@@ -159,15 +160,3 @@ def _replace(node: ir.Node, replacement: Replacement, writer: Writer, known: Col
         swap_names(old, new)
         results.append(new)
     return results
-
-
-def _nodes_behind(values: list[ir.Value], known: Collection[ir.Node]) -> set[ir.Node]:
-    """Return the new nodes that these tensors depend on."""
-    found: set[ir.Node] = set()
-    pending = [value.producer() for value in values]
-    while pending:
-        node = pending.pop()
-        if node is not None and node not in known and node not in found:
-            found.add(node)
-            pending += node.predecessors()
-    return found
