@@ -266,6 +266,10 @@ class Buffer:
         if size:
             checked(self._api.cuMemcpyHtoDAsync(self.device_address, self.host_address, size, self._stream))
 
+    def upload_from(self, array: NDArray[Any]) -> None:
+        """Queue a copy of a contiguous array to the device. The array must stay as it is until the stream is done."""
+        checked(self._api.cuMemcpyHtoDAsync(self.device_address, array.ctypes.data, array.nbytes, self._stream))
+
     def download(self, size: int) -> None:
         """Queue a copy of the first `size` bytes from the device to the host."""
         if size:

@@ -12,11 +12,13 @@ from modelgym_cli.tensors.feeds import Array, Feed, shapes_of
 from modelgym_cli.tensors.signature import TensorSpec
 from modelgym_cli.trt.cuda import Buffer, Device
 from modelgym_cli.trt.log import transcript
-from modelgym_cli.trt.runtime.staging import stage
 from modelgym_cli.trt.sdk import Sdk
 
 # All ones is NaN in every float type, and no valid bool.
 _POISON = 0xFF
+# The driver uploads a large array sooner than it can be copied to pinned memory and uploaded from there.
+# A small one is better left to the CUDA graph, which saves a call.
+_LEAST_DIRECT_BYTES = 2**21
 
 
 class Context:
@@ -91,15 +93,29 @@ class Context:
         return self.finish()
 
     def start(self, feed: Feed, poison: bool = False, borrowed: Mapping[str, int] | None = None) -> None:
-        """Queue a run without waiting for it. Until `finish`, the GPU owns the buffers and the context is not used."""
+        """Queue a run without waiting for it. Until `finish`, the GPU owns the feed and the context's buffers."""
         borrowed = borrowed or {}
         is_repeat = borrowed == self._borrowed
         if not is_repeat:
             self._bind(feed, borrowed)
         for name, array in feed.items():
             if name not in borrowed:
-                stage(self._views[name], array)
+                self._stage(name, array)
         self._launch(is_repeat, poison)
+
+    def _stage(self, name: str, array: Array) -> None:
+        """Upload a large input now, and leave any other in pinned memory for the run to upload."""
+        view = self._views[name]
+        if self._is_uploaded_directly(name):
+            if array.dtype != view.dtype or not array.flags.c_contiguous:
+                np.copyto(view, array)
+                array = view
+            self._buffers[name].upload_from(array)
+        else:
+            np.copyto(view, array)
+
+    def _is_uploaded_directly(self, name: str) -> bool:
+        return name not in self._on_host and self._views[name].nbytes >= _LEAST_DIRECT_BYTES
 
     def run_in_place(self, placeholders: Feed, fill: Callable[[Feed], None], poison: bool = False) -> Feed:
         """Run once and wait, then return the outputs' own buffers, which the next run overwrites.
@@ -113,6 +129,9 @@ class Context:
         if not is_repeat:
             self._bind(placeholders, {})
         fill(self._views)
+        for name in placeholders:
+            if self._is_uploaded_directly(name):
+                self._buffers[name].upload_from(self._views[name])
         self._launch(is_repeat, poison)
         return self.finish_in_place()
 
@@ -203,10 +222,10 @@ class Context:
         return self._views[spec.name]
 
     def _enqueue(self) -> None:
-        """Queue a whole run: the uploads, the engine and the downloads."""
+        """Queue a whole run: the small inputs' uploads, the engine and the downloads."""
         staged = self._views.keys() - self._on_host
         for spec in self._inputs:
-            if spec.name in staged:
+            if spec.name in staged and not self._is_uploaded_directly(spec.name):
                 self._buffers[spec.name].upload(self._views[spec.name].nbytes)
         self._execute()
         for spec in self._outputs:

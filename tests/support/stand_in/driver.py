@@ -86,7 +86,9 @@ class Driver:
 
     def _cuMemcpyHtoDAsync(self, target, source, size, stream):
         def copy():
-            self._memory[target][:size] = self._memory[source][:size]
+            # A source that the driver did not allocate is the caller's own array.
+            given = self._memory[source] if source in self._memory else ctypes.string_at(source, size)
+            self._memory[target][:size] = given[:size]
 
         enqueue(copy)
 

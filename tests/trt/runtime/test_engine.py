@@ -23,6 +23,17 @@ def test_threads_share_an_engine(mlp_engine):
         assert relative_l2(y, run_exact("m.onnx", x=x)["logits"]) < 5e-3
 
 
+@pytest.mark.parametrize("pins", [(), "auto"])
+def test_large_and_small_inputs_arrive_whatever_their_layout(pins):
+    text = "g (float[batch, 131072] x, float[batch, 1] b) => (float[batch, 131072] y) { y = Add(x, b) }"
+    with Engine(TensorRTBuilder("fp32", max_batch=8, pins=pins).build(graphs.write("m.onnx", text))) as engine:
+        # A row is half a MiB. Each size comes often enough to be replayed from a CUDA graph.
+        for seed, rows in enumerate([8] * 4 + [1] * 4 + [7] * 4):
+            x, b = normal(rows, 131072, seed=seed), normal(rows, 1, seed=seed)
+            x = x[:, ::-1] if seed % 4 == 2 else x
+            np.testing.assert_array_equal(engine.run({"x": x, "b": b})["y"], x + b)
+
+
 def test_inputs_are_checked_and_the_engine_goes_on(mlp_engine):
     for inputs, message in [
         ({"x": normal(33, 64)}, "allowed range 1x64 to 32x64"),
