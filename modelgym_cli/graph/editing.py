@@ -16,6 +16,7 @@ _SELECTS = {"Gather", "GatherElements", "GatherND", "Slice", "Split"}
 MOVES_VALUES = frozenset(_RESHAPES | _SELECTS | {"Dropout", "Expand", "Identity", "Tile"})
 CONTROL_FLOW = frozenset({"If", "Loop", "Scan"})
 MATMULS_AND_CONVS = frozenset({"Conv", "ConvTranspose", "Einsum", "Gemm", "MatMul"})
+RECURRENT = frozenset({"GRU", "LSTM", "RNN"})
 READS_SHAPE_ONLY = frozenset({"Shape", "Size"})
 QDQ = frozenset({"QuantizeLinear", "DequantizeLinear"})
 

@@ -52,6 +52,8 @@ class Role:
 
     kind: OutputKind = OutputKind.VALUES
     is_softmax: bool = False
+    is_hidden_state: bool = False
+    """Whether the last axis runs over a recurrent layer's hidden units."""
     scores_output: str | None = None
     """For boxes, the other output that holds their scores, if there is one."""
     scores_axis: int | None = None

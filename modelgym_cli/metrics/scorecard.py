@@ -40,7 +40,9 @@ class Scorecard:
     def __init__(self, name: str, first: Expected, criteria: Criteria) -> None:
         self.name = name
         self._criteria = criteria
-        self._kind = first.roles.get(name, Role()).kind
+        role = first.roles.get(name, Role())
+        self._kind = role.kind
+        self._is_hidden_state = role.is_hidden_state
         self._answers = answers_for(name, first, criteria.tolerances)
         is_probability = all(part.is_probability for part in first.layout(name).parts)
         # Where the user gives a share of answers, it takes the place of equality.
@@ -77,6 +79,9 @@ class Scorecard:
             axes = [want.ndim - 1]
         elif self._kind in (OutputKind.VALUES, OutputKind.DETECTIONS) and want.dtype.kind == "f":
             axes = [] if has_probabilities else quantity_axes(want.shape, expected.batch)
+            if self._is_hidden_state:
+                # Hidden units are features. One that its gates hold near zero is no quantity of its own.
+                axes = [axis for axis in axes if axis != want.ndim - 1]
         else:
             axes = []
         for axis in axes:

@@ -7,7 +7,7 @@ import numpy as np
 import onnx_ir as ir
 
 from modelgym_cli.graph.analysis.output_layout import OutputTracer, branch_results, is_made_by
-from modelgym_cli.graph.editing import inputs_of, op_of
+from modelgym_cli.graph.editing import RECURRENT, inputs_of, op_of
 from modelgym_cli.metrics.detections import COORDINATES
 from modelgym_cli.metrics.expected import Expected, Layout, OutputKind, Role
 from modelgym_cli.tensors.feeds import Array
@@ -39,9 +39,23 @@ def find_roles(model: ir.Model, tracer: OutputTracer, run: Expected) -> dict[str
         role = _detections(name, values, run)
         if role is None:
             kind = _kind(name, array, tracer.origins(name), run)
-            role = Role(kind=kind, is_softmax=is_made_by(values[name], "Softmax"))
+            value = values[name]
+            role = Role(kind=kind, is_softmax=is_made_by(value, "Softmax"), is_hidden_state=_is_hidden_state(value))
         roles[name] = role
     return roles
+
+
+def _is_hidden_state(value: ir.Value) -> bool:
+    """Return whether a tensor holds only what recurrent layers gave, with their hidden units still last."""
+    node = value.producer()
+    op = op_of(node)
+    if node is None or op in RECURRENT:
+        return node is not None
+    if op == "If":
+        return all(map(_is_hidden_state, branch_results(node, value)))
+    if op == "Concat":
+        return all(map(_is_hidden_state, inputs_of(node)))
+    return op in ("Cast", "Identity", "Squeeze", "Unsqueeze") and _is_hidden_state(inputs_of(node)[0])
 
 
 def _kind(name: str, array: Array, origins: list[ir.Value], run: Expected) -> OutputKind:

@@ -3,10 +3,9 @@
 import onnx_ir as ir
 
 from modelgym_cli.formats.rewrite_report import SdkCapabilities
-from modelgym_cli.graph.editing import CONTROL_FLOW, input_at, op_of, tensors_of
+from modelgym_cli.graph.editing import CONTROL_FLOW, RECURRENT, input_at, op_of, tensors_of
 from modelgym_cli.graph.precision.cast import float_slots
 from modelgym_cli.graph.precision.summary import FLOAT_LABELS
-from modelgym_cli.graph.repair.recurrent import RECURRENT
 
 _SEQUENCE_LENS = 4
 

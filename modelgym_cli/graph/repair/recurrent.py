@@ -10,9 +10,8 @@ Transpose or a Mul by 1 to find the Cast, but not through an Add.
 import numpy as np
 import onnx_ir as ir
 
-from modelgym_cli.graph.editing import HALF_TYPES, Editor, all_values, inputs_of, op_of
+from modelgym_cli.graph.editing import HALF_TYPES, RECURRENT, Editor, all_values, inputs_of, op_of
 
-RECURRENT = frozenset({"GRU", "LSTM", "RNN"})
 _FP32 = ir.DataType.FLOAT
 
 

@@ -114,6 +114,17 @@ def test_a_failure_names_what_a_user_would_see(fault, cause):
     assert cause in first_output(verify(*faults.plant(fault, "."))).problem
 
 
+@pytest.mark.parametrize(("last", "unit", "passes"), [("Identity", 0, True), ("Identity", 1, False), ("Neg", 0, False)])
+def test_a_small_column_is_judged_alone_unless_it_is_a_hidden_unit(last, unit, passes):
+    text = f"""g (float[1, batch, 8] x) => (float[2, batch, 16] y) {{
+        unused, h, c = LSTM<hidden_size = 16>(x, w, r, b) state = Concat<axis = 0>(h, c) y = {last}(state) }}"""
+    biases = np.zeros((1, 128), np.float32)
+    biases[0, 0] = -8  # This closes the first unit's input gate.
+    model = graphs.write("m.onnx", text, w=graphs.normal(1, 64, 8, scale=0.4), r=graphs.normal(1, 64, 16), b=biases)
+    gains = np.where(np.arange(16) == unit, 1.5, 1).astype(np.float32)
+    assert verify(model, faults.Planted(model, faults.output(lambda y: y * gains))).passed == passes
+
+
 @pytest.mark.parametrize("fill", [np.zeros_like, np.ones_like])
 @pytest.mark.parametrize(
     "make",

@@ -8,8 +8,7 @@ Otherwise TensorRT-RTX 1.6 and 1.7 fail an assertion in graphScope.cpp. A script
 
 import onnx_ir as ir
 
-from modelgym_cli.graph.editing import input_at, op_of
-from modelgym_cli.graph.repair.recurrent import RECURRENT
+from modelgym_cli.graph.editing import RECURRENT, input_at, op_of
 from modelgym_cli.graph.repair.rule import Declined, Replacement, Rule, Writer
 
 _SEQUENCE_LENS = 4
