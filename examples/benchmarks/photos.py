@@ -28,6 +28,7 @@ from PIL import Image
 
 import modelgym_cli
 from modelgym_cli.data.images import ImageReader
+from modelgym_cli.data.pixels import simd
 from modelgym_cli.data.processor import Processor
 from modelgym_cli.tensors.signature import Signature, TensorSpec
 
@@ -207,6 +208,7 @@ def time_folder(work: Path, model: Path, on_gpu: bool) -> bool:
     for name in calls:
         rates = f"{len(files) / first[name]:,.0f} | {len(files) / best[name]:,.0f}"
         print(f"| {name} | {rates} | {best[name] / best['mgym run']:.2f}x |")
+    print(f"The simd extra is {'installed' if simd.IS_INSTALLED else 'not installed'}.")
     error = np.linalg.norm(np.load(work / "logits.npy") - expected) / np.linalg.norm(expected)
     print(f"The logits differ from PyTorch's by {error:.1e} (relative L2).", flush=True)
     return error <= MAX_ERROR and (not on_gpu or best[PEER] / best["mgym run"] >= MIN_SPEEDUP)

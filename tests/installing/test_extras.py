@@ -138,6 +138,7 @@ def resolved(requirements, *options):
         ("tensorrt-cu12", "tensorrt-cu12-libs", "12."),
         ("tensorrt-cu13", "tensorrt-cu13-libs", "13."),
         ("timm", "torchvision", ""),
+        ("simd", "cykooz-resizer", ""),
     ],
 )
 def test_a_large_extra_resolves(url, extra, library, bindings):

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from modelgym_cli.data.pixels import simd
 from modelgym_cli.errors import require
 from modelgym_cli.tensors.feeds import Array
 
@@ -14,8 +15,6 @@ from modelgym_cli.tensors.feeds import Array
 Size = tuple[int, int]
 # Left, top, right and bottom.
 _Box = tuple[int, int, int, int]
-# Pillow's Lanczos, bilinear and bicubic filters. With the others, a rounded box could pick another pixel altogether.
-_SMOOTH_FILTERS = (1, 2, 3)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,14 +34,15 @@ class _Resize:
         width, height = self.size
         # Pillow resizes across and then down, and rounds after each. Only a tall image may go the other way round.
         is_tall = image.height - height > max(0, 2 * (image.width - width))
-        if is_tall or self.box == (0, 0, width, height):
-            return np.asarray(image.resize(self.size, self.resample))[top:bottom, left:right]
         kept = right - left
-        if self.crops_first and self.resample in _SMOOTH_FILTERS:
+        # With the other filters, a rounded box could pick another pixel altogether.
+        if self.crops_first and self.resample in simd.FILTERS and not is_tall:
             across = (left * image.width / width, 0, right * image.width / width, image.height)
             down = (0, top * image.height / height, kept, bottom * image.height / height)
-            columns = image.resize((kept, image.height), self.resample, across)
-            return np.asarray(columns.resize((kept, bottom - top), self.resample, down))
+            columns = simd.resize(image, (kept, image.height), self.resample, across)
+            return np.asarray(simd.resize(columns, (kept, bottom - top), self.resample, down))
+        if is_tall or self.box == (0, 0, width, height):
+            return np.asarray(image.resize(self.size, self.resample))[top:bottom, left:right]
         # The second pass can skip the columns that are cropped.
         columns = image.resize((width, image.height), self.resample).crop((left, 0, right, image.height))
         return np.asarray(columns.resize((kept, height), self.resample))[top:bottom]
