@@ -194,6 +194,16 @@ def test_shapes_that_fit_one_branch_are_built_by_freezing_what_chooses_it(mgym):
     mgym("build", "f.onnx", "--shapes", "x:8", "--freeze", "rate=16000")
 
 
+def test_freezing_is_not_offered_for_a_failure_before_the_branches(mgym):
+    text = """g (float[n] x, bool c) => (float[2, 2] y) { s = Reshape(x, square) y = If(c) <
+        then_branch = a () => (float[2, 2] p) { p = Relu(s) },
+        else_branch = b () => (float[2, 2] q) { q = Neg(s) } > }"""
+    write("f.onnx", text, square=i64([2, 2]))
+    message = mgym("build", "f.onnx", "--shapes", "x:8", code=2).stderr
+    assert "--shapes" in message
+    assert "--freeze" not in message
+
+
 def test_weights_that_another_model_uses_are_not_deleted(mgym):
     onnx.save(onnx.load("m.onnx"), "a.onnx", save_as_external_data=True, location="w.data")
     Path("b.onnx").write_bytes(Path("a.onnx").read_bytes())

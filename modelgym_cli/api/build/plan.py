@@ -106,7 +106,8 @@ def build_plan(
         _log.log(level, "Building with %s: %s", sdk, _settings_text(graph.report.effective, compiler.effective))
         _warn_of_known_sdk_bugs(compiler, graph, precision.weights_only)
         name = _plan_name(spec, replace(signature, axis_limits=source.signature.axis_limits))
-        with offering_to_freeze(source), nullcontext() if compiler.is_weak else diagnose_failure(graph.measurements):
+        diagnosing = nullcontext() if compiler.is_weak else diagnose_failure(graph.measurements)
+        with offering_to_freeze(source, graph.model.graph), diagnosing:
             plan = compile_model(compiler, graph.model, profiles, weak_typing, name)
     compiler.fallbacks.warn()
 
