@@ -2,7 +2,7 @@
 
 import importlib
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
@@ -166,6 +166,17 @@ class _OldModuleImporter:
 
     def exec_module(self, module: ModuleType) -> None:
         module.__doc__ = _import(MOVED[_relative(module.__name__)]).__doc__
+
+
+def forwarding(new_path: str, *names: str) -> Callable[[str], Any]:
+    """Return a `__getattr__` for a module that still exists, but whose `names` have moved to `new_path`."""
+
+    def look_up(name: str) -> Any:
+        if name not in names:
+            raise AttributeError(name)
+        return getattr(_import(new_path), name)
+
+    return look_up
 
 
 def install() -> None:

@@ -1,8 +1,9 @@
 """TensorRT's optimization profiles, and the shapes that they admit."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from modelgym_cli.compat.aliases import forwarding
 from modelgym_cli.errors import InputError
 from modelgym_cli.settings.shapes import AxisRange, Shape, ShapeProfile, shape_text
 from modelgym_cli.tensors.signature import TensorSpec
@@ -56,3 +57,8 @@ def profile_to_json(profile: Profile) -> dict[str, Any]:
         name: {"min": list(bounds.min), "opt": list(bounds.opt), "max": list(bounds.max)}
         for name, bounds in profile.items()
     }
+
+
+# mypy would take every misspelt name for one of these.
+if not TYPE_CHECKING:
+    __getattr__ = forwarding("tensors.resolving", "known_ranges", "resolve_profiles", "resolve_within")

@@ -87,5 +87,11 @@ def test_each_form_of_import_works_in_a_fresh_process(program):
     assert result.returncode == 0, result.stderr
 
 
+def test_a_function_that_left_a_module_is_still_found_there():
+    assert resolve("modelgym_cli.tensors.profiles:resolve_profiles") is resolve(
+        "modelgym_cli.profiles:resolve_profiles"
+    )
+
+
 def test_a_pickle_that_names_a_released_module_loads():
     assert pickle.loads(b"cmodelgym_cli.precision\nPrecision\n(Vint8\ntR.") is modelgym_cli.Precision.INT8
