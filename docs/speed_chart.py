@@ -75,12 +75,13 @@ def best_against_best(label: str, table: Table, column: str) -> Bar:
 def groups_of_bars(page: str) -> dict[str, list[Bar]]:
     """Return the bars under each heading of the picture."""
     engines = table_after("Engines", page)
+    packed = table_after("Texts of mixed length", page)
     texts, photos = table_after("From files to answers", page), table_after("From files to answers", page, skip=2)
     return {
-        "Default engine, batch 8": list(engine_bars(engines, "mgym", 8)),
-        "With --pin, batch 8": list(engine_bars(engines, "mgym, pinned", 8)),
-        "With --pack, against variable-length PyTorch": list(text_bars(table_after("Texts of mixed length", page))),
-        "mgym run": [
+        "Default engine, batch 8, on an H100": list(engine_bars(engines, "mgym", 8)),
+        "With --pin, batch 8, on an H100": list(engine_bars(engines, "mgym, pinned", 8)),
+        "With --pack, against variable-length PyTorch, on an H200": list(text_bars(packed)),
+        "mgym run, with the simd extra, on an H200": [
             best_against_best("Text file, against sentence-transformers", texts, "Texts a second"),
             best_against_best("JPEG folder, against a tuned DataLoader", photos, "Images a second"),
         ],
@@ -94,7 +95,7 @@ def text(x: float, y: float, words: str, fill: str = INK, style: str = "") -> st
 
 def draw(groups: dict[str, list[Bar]]) -> str:
     """Return the picture as SVG."""
-    title = "Speed relative to the fastest peer in the same run (H100, TensorRT-RTX 1.6.1, fp16)"
+    title = "Speed relative to the fastest peer in the same run (TensorRT-RTX 1.6.1, fp16)"
     parts, y = [text(12, LINE, title, style=' font-weight="bold"')], LINE
     for heading, bars in groups.items():
         y += LINE + 7
